@@ -1,0 +1,58 @@
+"""What every command shares: `verifier NAME` dispatch, flag parsing, and how failures reach the user."""
+
+import ctypes
+import importlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from verifier.console import start_logging
+from verifier.errors import RunError, UserError
+
+Config = TypeVar("Config")
+
+COMMANDS = {
+    "train": "Train a value model on labelled roll-outs.",
+    "demo": "Make a tiny policy, train a value model for it and show the result, offline.",
+}
+
+
+def main() -> None:
+    name, *args = sys.argv[1:] or ["--help"]
+    if name in COMMANDS:
+        importlib.import_module(f"verifier.{name}").main(args)
+        return
+    usage = "usage: verifier COMMAND [--help] [FLAGS]\n\n" + "\n".join(f"  {c:10}{t}" for c, t in COMMANDS.items())
+    if name not in ("-h", "--help"):
+        print(f"error: there is no command {name!r}\n{usage}", file=sys.stderr)
+        sys.exit(2)
+    print(usage)
+
+
+def run_command(name: str, schema: type[Config], work: Callable[[Config], object], args: list[str] | None) -> None:
+    """Parse `args` into `schema` and hand the result to `work`."""
+    import tyro
+
+    _die_with_torchrun()
+    first_rank = os.environ.get("RANK", "0") == "0"
+    try:
+        config = tyro.cli(schema, args=args, prog=f"verifier {name}", console_outputs=first_rank)
+        start_logging(first_rank, debug=getattr(config, "debug", False))
+        work(config)
+    except (UserError, RunError, OSError) as error:
+        if not first_rank:
+            time.sleep(10)  # Rank 0 usually has the same news, and once it has told it torchrun ends this process.
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _die_with_torchrun() -> None:
+    """torchrun detaches its workers, so killing it would leave them running and holding their locks."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)

@@ -1,0 +1,51 @@
+"""The flags that say which column holds what, shared by every command that reads data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from verifier.errors import UserError
+
+_USUAL_NAMES = {
+    "prompt": ("roll_in_ids", "prompt"),
+    "completion": ("roll_outs_ids", "completions", "completion"),
+    "label": ("labels", "label"),
+    "finished": (),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    prompt_key: str | None = None
+    """The column of prompts. By default `roll_in_ids` or `prompt`."""
+    completion_key: str | None = None
+    """The column of roll-outs. By default `roll_outs_ids`, `completions` or `completion`."""
+    label_key: str | None = None
+    """The column of outcomes. By default `labels` or `label`."""
+    finished_key: str | None = None
+    """A column that is false where a text completion was cut off, which then gets no end-of-turn token."""
+
+    def find(self, role: str, names: Iterable[str]) -> str | None:
+        """Which of `names` plays `role`. Letter case and outer spaces count only where they tell two apart."""
+        names = list(names)
+        for wanted in self._wanted(role):
+            for matches in ([n for n in names if n == wanted], [n for n in names if _plain(n) == _plain(wanted)]):
+                if len(matches) == 1:
+                    return matches[0]
+        return None
+
+    def require(self, role: str, names: Iterable[str]) -> str:
+        names = list(names)
+        if (found := self.find(role, names)) is None:
+            raise UserError(
+                f"no {role} column ({' or '.join(self._wanted(role))}). "
+                f"The columns are {', '.join(map(repr, names))}: name one with --{role}-key"
+            )
+        return found
+
+    def _wanted(self, role: str) -> tuple[str, ...]:
+        given = getattr(self, f"{role}_key")
+        return (given,) if given else _USUAL_NAMES[role]
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

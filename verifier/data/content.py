@@ -1,0 +1,74 @@
+"""The three forms of a prompt or a completion (text, messages, token ids) and the forms of a label."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from verifier.errors import UserError
+
+Messages = list[dict[str, Any]]
+Content = str | Messages | np.ndarray
+
+INCORRECT, CORRECT, UNFINISHED = 0, 1, 2
+_LABEL_WORDS = {
+    **dict.fromkeys(["incorrect", "false", "no", "wrong"], INCORRECT),
+    **dict.fromkeys(["correct", "true", "yes"], CORRECT),
+    **dict.fromkeys(["unfinished", "incomplete"], UNFINISHED),
+}
+
+
+def as_content(value: Any) -> Content:
+    """`value` checked, as a string, a list of messages with string contents, or an array of ids."""
+    if isinstance(value, str):
+        return _text(value)
+    if isinstance(value, dict):
+        return [_message(value)]
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        if value and all(isinstance(item, dict) for item in value):
+            return [_message(item) for item in value]
+        if set(map(type, value)) <= {int} or all(isinstance(item, np.integer) for item in value):
+            if value and not 0 <= min(value) <= max(value) < 2**31:
+                raise UserError(f"token id {min(value) if min(value) < 0 else max(value)} is outside the vocabulary")
+            return np.array(value, np.int32)
+    raise UserError(f"expected text, messages or token ids, and found {reprlib.repr(value)}")
+
+
+def as_label(value: Any) -> float:
+    """0, 1, 2 or a fraction, from a number, a boolean or a word in any letter case."""
+    try:
+        label = float(_LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        label = np.nan
+    if not (0 <= label <= 1 or label == UNFINISHED):
+        raise UserError(
+            f"label {reprlib.repr(value)} is not 0 (incorrect), 1 (correct), 2 (unfinished), a boolean or a fraction"
+        )
+    return label
+
+
+def success(labels: np.ndarray) -> np.ndarray:
+    """What the value should be. Unfinished counts as failure."""
+    return np.where(labels == UNFINISHED, 0, labels)
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+        raise UserError(f"a message needs a role and a content, and this is {reprlib.repr(message)}")
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise UserError(f"a message's content must be text, and this is {reprlib.repr(content)}")
+    fields = {key: value for key, value in message.items() if value is not None}  # Arrow fills gaps with None.
+    return fields | {"role": message["role"].strip().lower(), "content": _text(content)}
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds half a character, {text[error.start]!a}, at {error.start}") from None
+    return text

@@ -1,0 +1,179 @@
+"""The one place where text and messages become token ids, and the record of how, which checkpoints carry."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import xxhash
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from verifier.data.content import Content, Messages
+from verifier.errors import UserError
+
+RECORD_FILE = "prompt_format.json"
+PROBES = (".\n\nSo", "Wait,  x^2 = 12345.\n", " naïve 数学 \\boxed{7}", "<think>\nI'm\t</think>")
+"""Strings that tokenizers with one vocabulary but other splitting rules disagree on."""
+
+_TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
+_SLOT = "\x00{}\x00"
+
+
+class PromptFormat:
+    """A tokenizer with a chat template, a system prompt and the token that ends a finished completion."""
+
+    def __init__(self, tokenizer: Any, record: dict[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.template: str | None = record.get("template", tokenizer.chat_template and tokenizer.get_chat_template())
+        self.system_prompt: str | None = record.get("system_prompt")
+        self.end_of_turn: str = record["end_of_turn"] if "end_of_turn" in record else self._find_end_of_turn()
+
+    @classmethod
+    def load(
+        cls, model: Path, tokenizer_folder: Path | None = None, system_prompt: str | None = None
+    ) -> "PromptFormat | None":
+        """The format that `model` records, else its tokenizer's own. None if there is no tokenizer."""
+        tokenizer = _load_tokenizer(tokenizer_folder or model)
+        if tokenizer is None:
+            if tokenizer_folder:
+                raise UserError(f"{tokenizer_folder} holds no tokenizer")
+            return None
+        record = json.loads((model / RECORD_FILE).read_text()) if (model / RECORD_FILE).exists() else {}
+        loaded = cls(tokenizer, record if system_prompt is None else record | {"system_prompt": system_prompt})
+        for text, ids in record.get("probes", {}).items():
+            if (found := loaded.tokenize([text])[0].tolist()) != ids:
+                raise UserError(
+                    f"the tokenizer in {tokenizer_folder or model} is not the one this model was trained with: "
+                    f"it turns {text!r} into {found}, and that one gave {ids}"
+                )
+        return loaded
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        (folder / RECORD_FILE).write_text(json.dumps(self.record, indent=2) + "\n")
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        # The last probe holds a spread of the vocabulary, so that a small one is told apart too.
+        size = self._backend.get_vocab_size()
+        texts = [*PROBES, self._backend.decode(list(range(0, size, 1 + size // 32)), skip_special_tokens=False)]
+        return {
+            "template": self.template,
+            "system_prompt": self.system_prompt,
+            "end_of_turn": self.end_of_turn,
+            "probes": {text: ids.tolist() for text, ids in zip(texts, self.tokenize(texts), strict=True)},
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest((json.dumps(self.record) + self._backend.to_str()).encode())
+
+    def render(self, prompt: Content, completion: Content, finished: bool = True) -> tuple[str | np.ndarray, ...]:
+        """The roll-in and the roll-out as the model reads them. Ids pass through untouched."""
+        roll_in = prompt if isinstance(prompt, np.ndarray) else self._render_prompt(prompt)
+        if isinstance(completion, np.ndarray):
+            return roll_in, completion
+        text = completion if isinstance(completion, str) else self._render_reply(completion)
+        opening = roll_in if isinstance(roll_in, str) else self._backend.decode(roll_in[-4:].tolist(), False)
+        if opening.endswith("<think>\n"):  # The template has opened the reasoning already.
+            text = re.sub(r"\A<think>\n?", "", text)
+        if finished and not text.rstrip().endswith(self.end_of_turn):
+            return roll_in, text + self.end_of_turn
+        return roll_in, text.rstrip() if finished and self.end_of_turn else text
+
+    def tokenize(self, parts: Sequence[str | np.ndarray]) -> list[np.ndarray]:
+        """Ids for each rendered part. A text that repeats is tokenised once."""
+        texts = list(dict.fromkeys(part for part in parts if isinstance(part, str)))
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = {text: np.array(encoding.ids, np.int32) for text, encoding in zip(texts, encodings, strict=True)}
+        return [ids[part] if isinstance(part, str) else part for part in parts]
+
+    def _render_prompt(self, prompt: str | Messages) -> str:
+        if isinstance(prompt, str):
+            if prompt.startswith(self._openers):  # rendered already
+                return prompt if prompt.startswith(self._bos) else self._bos + prompt
+            prompt = [{"role": "user", "content": prompt}]
+        if self.system_prompt is not None and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
+        if prompt[-1]["role"] == "assistant":  # a reply that has begun
+            return self._apply(prompt[:-1], reply=True) + prompt[-1]["content"]
+        return self._apply(prompt, reply=True)
+
+    def _render_reply(self, messages: Messages) -> str:
+        """Templates drop or rewrite an assistant's reasoning, so they only supply what stands between the turns."""
+        if messages[0]["role"] != "assistant":
+            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']} one")
+        replies, turns = [], [{"role": "user", "content": "?"}]
+        for message in messages:
+            if message["role"] == "assistant":
+                reasoning = message.get("reasoning_content")
+                thought = f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
+                replies.append(thought + message["content"])
+                message = message | {"content": _SLOT.format(len(replies) - 1), "reasoning_content": None}
+            turns.append(message)
+        if len(messages) == 1 and not messages[0].get("tool_calls"):
+            return replies[0]
+        text = self._apply(turns, reply=False)
+        if any(_SLOT.format(i) not in text for i in range(len(replies))):
+            raise UserError("the chat template drops an assistant message of this completion: give it as text")
+        text = text[text.index(_SLOT.format(0)) :].rstrip().removesuffix(self.end_of_turn)
+        return re.sub(r"(?:<think>\s*</think>\s*)?\x00(\d+)\x00", lambda slot: replies[int(slot[1])], text)
+
+    def _apply(self, messages: Messages, reply: bool) -> str:
+        if not self.template:
+            return self._bos + "\n\n".join(message["content"] for message in messages)
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self.template,
+                add_generation_prompt=reply,
+                tokenize=False,
+                strftime_now=_TODAY.strftime,
+            )
+        except (jinja2.TemplateError, ValueError) as error:
+            raise UserError(f"the chat template refuses these messages: {error}") from error
+
+    @cached_property
+    def _added_tokens(self) -> re.Pattern[str]:
+        tokens = sorted((token.content for token in self._backend.get_added_tokens_decoder().values()), key=len)
+        return re.compile("|".join(re.escape(token) for token in reversed(tokens) if token.strip()) or "(?!)")
+
+    @cached_property
+    def _bos(self) -> str:
+        """The token that starts every sequence, or nothing."""
+        bos = self.tokenizer.bos_token or ""
+        if self.template:
+            return bos if self._apply([{"role": "user", "content": "?"}], reply=True).startswith(bos) else ""
+        return bos if self._backend.encode("").ids[:1] == [self.tokenizer.bos_token_id] else ""
+
+    @cached_property
+    def _openers(self) -> tuple[str, ...]:
+        """The added tokens that start a rendered prompt, with or without its BOS."""
+        text = self._apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bos)
+        first = self._added_tokens.match(text)
+        return tuple(token for token in (self._bos, first and first[0]) if token)
+
+    def _find_end_of_turn(self) -> str:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]
+        token = self._added_tokens.match(self._apply(turns, reply=False).partition(_SLOT)[2].lstrip())
+        return token[0] if token else self.tokenizer.eos_token or ""
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    try:
+        # AutoTokenizer may rebuild the splitting rules from the model's type; tokenizer.json is what was used.
+        if (folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+        if (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"the tokenizer in {folder} does not load: {error}") from error
+    return None

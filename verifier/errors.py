@@ -1,0 +1,22 @@
+"""Failures that a command reports in one message, with no traceback."""
+
+import math
+
+
+class UserError(ValueError):
+    """A mistake in the flags or the input. Commands exit with status 2."""
+
+
+class RunError(RuntimeError):
+    """Work that cannot go on, such as a full disk or a diverged loss. Commands exit with status 1."""
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def check_at_least(config: object, minimum: int, *fields: str) -> None:
+    for field in fields:
+        value = getattr(config, field)
+        if value is not None and not minimum <= value < math.inf:
+            raise UserError(f"{flag(field)} must be at least {minimum}, and is {value}")

@@ -1,0 +1,110 @@
+"""How well values predict outcomes. Scores are log-odds, or anything else that rises with the value."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+CALIBRATION_BINS = 10
+_CHUNK = 1 << 20  # Work on tokens goes in chunks, so that no fp64 copy of them all is made.
+
+
+def auroc(scores: np.ndarray, correct: np.ndarray) -> float | None:
+    """The chance that a correct one outscores a failed one, ties counting half. None with only one class."""
+    positives, negatives = scores[correct], scores[~correct]
+    if not len(positives) or not len(negatives):
+        return None
+    positives.sort()
+    negatives.sort()
+    twice_won = sum(
+        int(np.searchsorted(negatives, positives[chunk], side).sum())
+        for chunk in _chunks(len(positives))
+        for side in ("left", "right")
+    )
+    return twice_won / (2 * len(positives) * len(negatives))
+
+
+def by_problem(problems: np.ndarray) -> list[np.ndarray]:
+    """The indices of each problem's roll-outs."""
+    order = np.argsort(problems, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(problems[order])) + 1)
+
+
+def aurocs_within(scores: np.ndarray, correct: np.ndarray, problems: np.ndarray) -> list[float]:
+    """One AUROC for each problem that has both outcomes."""
+    found = (auroc(scores[members], correct[members]) for members in by_problem(problems))
+    return [value for value in found if value is not None]
+
+
+def sigmoid(scores: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
+
+
+def calibration_sums(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """[3, bins]: in equal bins of the value, the count, the sum of values and the sum of targets."""
+    bins = np.minimum((values * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    return np.array([np.bincount(bins, weights, CALIBRATION_BINS) for weights in (None, values, targets)])
+
+
+def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    """Figures for log-odds against targets in [0, 1]. A figure that is undefined is left out."""
+    count, correct, predicted = len(scores), targets >= 0.5, scores > 0
+    hits, actual, claimed = (int(np.count_nonzero(x)) for x in (correct & predicted, correct, predicted))
+    calibration, squared_error, squared_target = np.zeros((3, CALIBRATION_BINS)), 0.0, 0.0
+    for chunk in _chunks(count):
+        values, wanted = sigmoid(scores[chunk]), targets[chunk].astype(np.float64)
+        calibration += calibration_sums(values, wanted)
+        squared_error += float(np.square(values - wanted).sum())
+        squared_target += float(np.square(wanted).sum())
+    _, mean_value, mean_target = calibration.sum(1) / count
+    target_variance = squared_target / count - mean_target**2
+    error_variance = squared_error / count - (mean_value - mean_target) ** 2
+    figures = {
+        "auroc": auroc(scores, correct),
+        "accuracy": 1 - (actual + claimed - 2 * hits) / count,
+        "precision": hits / claimed if claimed else None,
+        "recall": hits / actual if actual else None,
+        "f1": 2 * hits / (actual + claimed) if actual + claimed else None,
+        "brier": squared_error / count,
+        "explained_variance": 1 - error_variance / target_variance if target_variance > 1e-12 else None,
+        "calibration_error": np.abs(calibration[1] - calibration[2]).sum() / count,
+    }
+    return {name: float(figure) for name, figure in figures.items() if figure is not None}
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """The tokens from `start` up to `stop`, counted from each roll-out's first."""
+
+    start: int
+    stop: int
+    tokens: int
+    figures: dict[str, float]
+
+
+def bucket_edges(lengths: Sequence[int], starts: Sequence[int] = ()) -> list[int]:
+    """Edges that cover the longest roll-out. By default they double, from about an eighth of the median length."""
+    longest = max(lengths)
+    if not starts:
+        width = 1 << max(0, int(np.log2(np.median(lengths))) - 2)
+        starts = [width << i for i in range((longest - 1).bit_length() + 1)]
+    edges = sorted({0, *starts})
+    beyond = [edge for edge in edges if edge >= longest]
+    return [edge for edge in edges if edge < longest] + [beyond[0] if beyond else longest]
+
+
+def by_position(scores: Sequence[np.ndarray], targets: np.ndarray, starts: Sequence[int] = ()) -> list[Bucket]:
+    """Figures for each bucket that holds both outcomes, from each roll-out's token scores and its target."""
+    buckets = []
+    for start, stop in pairwise(bucket_edges([len(row) for row in scores], starts)):
+        inside = [row[start:stop] for row in scores]
+        counts = [len(row) for row in inside]
+        figures = summarize(np.concatenate(inside), np.repeat(targets, counts))
+        if "auroc" in figures:
+            buckets.append(Bucket(start, stop, sum(counts), figures))
+    return buckets
+
+
+def _chunks(count: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))

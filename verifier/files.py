@@ -1,0 +1,63 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from verifier.errors import UserError
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Give a finished file or folder its real name, durably."""
+    sync(draft)
+    draft.replace(final)
+    sync(final.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` if the block succeeds."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        yield draft
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def stamp(path: Path) -> tuple[str, int, int, int]:
+    """Changes whenever the file does, and costs no read."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def claim(folder: Path) -> filelock.BaseFileLock:
+    """Make `folder` and keep other processes out of it. The system drops the lock when its owner dies."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"{folder} is in use by another run. Stop that one, or write somewhere else.") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
+    return lock

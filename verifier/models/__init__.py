@@ -1,0 +1,1 @@
+"""The value model, its tree attention and its objectives."""

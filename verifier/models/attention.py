@@ -1,0 +1,52 @@
+"""Attention over a prefix tree: the reference, and the choice of kernel that transformers calls into.
+
+Every path takes q [1, heads, tokens, dim] with k and v [1, kv heads, tokens, dim], and returns q's shape.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from verifier.errors import UserError
+from verifier.models.attention_cpu import blockwise_attention
+from verifier.models.attention_gpu import has_flash_kernel, varlen_attention
+from verifier.models.tree import Tree
+
+TREE_ATTENTION = "prefix_tree"
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, dropout: float = 0.0) -> Tensor:
+    """The definition, with a mask of tokens by tokens. It also serves where no fast path does."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, tree.visible(0, len(tree)), dropout_p=dropout, scale=scale)
+
+
+@torch.compiler.disable  # Each tree has another shape; compiled layers stop here and go on after.
+def _tree_attention(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    tree: Tree | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if tree is None or attention_mask is not None or any(extras.get(x) is not None for x in ("softcap", "s_aux")):
+        raise UserError(f"{type(module).__name__} adds a mask, a cap or sinks of its own")
+    q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast the rotary embedding leaves these in fp32.
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    if has_flash_kernel(q.device, q.dtype):
+        out = varlen_attention(q, k, v, tree, scale, dropout)
+    elif q.device.type == "cpu" and not dropout:
+        out = blockwise_attention(q, k, v, tree, scale)
+    else:
+        out = reference_attention(q, k, v, tree, scale, dropout)
+    return out.transpose(1, 2), None
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)

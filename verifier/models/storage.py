@@ -1,0 +1,93 @@
+"""A value model's weights and config as a Hugging Face folder, in the paper's names. Only safetensors are read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoModel
+
+from verifier.errors import UserError
+from verifier.models.folders import weight_files
+from verifier.models.value_model import ValueModel
+
+FORMAT_VERSION = 1
+HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}
+
+
+def load_config(folder: Path) -> Any:
+    if not weight_files(folder):
+        raise UserError(f"{folder} holds no checkpoint and no model*.safetensors (pickled weights are never read)")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{folder} has no config.json that transformers knows: {str(error).splitlines()[0]}") from error
+    if getattr(config, "verifier_format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {config.verifier_format_version}: upgrade verifier to read it")
+    if not hasattr(config, "vocab_size"):
+        raise UserError(f"{folder} holds a {config.model_type} model, which is not a plain causal language model")
+    return config
+
+
+def load_head(folder: Path) -> dict[str, Tensor]:
+    """The value head's weights; empty for a model that has none."""
+    head = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                head |= {name: file.get_tensor(name) for name in file.keys() if name.startswith("score.")}  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+    if head.keys() & HEAD_WEIGHTS and head.keys() != HEAD_WEIGHTS:
+        raise UserError(f"{folder} has a head of another design: {', '.join(sorted(head))}")
+    return head if head.keys() == HEAD_WEIGHTS else {}
+
+
+def load_model(folder: Path, new_head: int | None = None, attention_dropout: float = 0.0) -> ValueModel:
+    """The model in fp32 on the CPU. A plain LM gets a random head with `new_head` labels, or is refused."""
+    config, head = load_config(folder), load_head(folder)
+    num_labels = len(head["score.2.weight"]) if head else new_head
+    if num_labels is None:
+        raise UserError(f"{folder} has no trained value head, so its values would be noise. Train it first.")
+    if attention_dropout and not hasattr(config, "attention_dropout"):
+        raise UserError(f"{config.model_type} has no setting that --attention-dropout could change")
+    config.attention_dropout = attention_dropout
+    backbone, report = AutoModel.from_pretrained(
+        folder,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        key_mapping={r"^model\.": ""} if head else None,
+    )
+    if report["missing_keys"]:
+        raise UserError(f"{folder} lacks weights, such as {min(report['missing_keys'])}")
+    model = ValueModel(backbone, num_labels)
+    if head:
+        model.score.load_state_dict({name.removeprefix("score."): weight for name, weight in head.items()})
+    return model
+
+
+def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> None:
+    """Write `weights`, the model's whole state dict, with its config."""
+    config = json.loads(model.config.to_json_string())
+    config.pop("auto_map", None)
+    names = ["incorrect", "correct", "unfinished"][: model.num_labels] if model.num_labels > 1 else ["correct"]
+    config |= {
+        "architectures": [type(model.config).__name__.removesuffix("Config") + "ForClassifier"],
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: label for label, name in enumerate(names)},
+        "verifier_format_version": FORMAT_VERSION,
+    }
+    # transformers 4, which the paper's code uses, would silently take its own default for the rotary embedding.
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        config["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    save_file({name: w.contiguous() for name, w in weights.items()}, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,94 @@
+"""The value model: a causal backbone and the paper's head, run on a prefix tree."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from verifier.console import log
+from verifier.models.attention_gpu import has_flash_kernel
+from verifier.models.exactness import check_backbone, check_flash_kernel, head_dim
+from verifier.models.tree import Tree
+
+DROPOUT_MASKS = 65521
+
+
+class ValueModel(nn.Module):
+    """The attribute names `model` and `score` make the paper's weight names."""
+
+    def __init__(self, backbone: Any, num_labels: int) -> None:
+        super().__init__()
+        check_backbone(backbone.eval())
+        width = backbone.config.hidden_size
+        self.model = backbone
+        self.score = nn.Sequential(nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, num_labels, False))
+        for weight in self.score.parameters():
+            nn.init.normal_(weight, std=0.02)
+        self.config = backbone.config
+        self.num_labels = num_labels
+        self.compute_dtype = torch.float32
+        self.eval()
+
+    def forward(self, tree: Tree, read: np.ndarray, dropout: float = 0.0, seed: int = 0) -> Tensor:
+        """Logits [len(read), labels] in fp32, at the tokens whose indices are in `read`."""
+        tokens, positions, index = (tree.to_device(x) for x in (tree.tokens, tree.positions, read))
+        with torch.autocast(tree.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
+            output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree=tree)
+            hidden = output.last_hidden_state[0].index_select(0, index)
+            if dropout:
+                hidden = hidden * _dropout_mask(tokens[index], positions[index], hidden.shape[1], dropout, seed)
+            hidden = self.score[1](self.score[0](hidden))
+        return self.score[2](hidden.float())  # In bf16, logits would tie where the values differ.
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def set_precision(self, precision: Literal["auto", "fp32", "bf16"], device: torch.device) -> None:
+        """Choose what the matrix products run in. The weights stay in fp32."""
+        bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.config.hidden_size))
+        self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
+        if has_flash_kernel(device, self.compute_dtype):
+            check_flash_kernel(self.config, device)
+        elif device.type == "cuda":
+            log.warning("flash attention needs bf16 and an Ampere or newer GPU: using the slower masked attention")
+
+    @property
+    def pair_cost(self) -> float:
+        """The work of one query attending to one key, relative to a token's pass through the weights."""
+        width = self.config.hidden_size
+        weights = sum(p.numel() for p in self.layers[0].parameters()) if self.layers else 12 * width**2
+        return 2 * self.config.num_attention_heads * head_dim(self.config) / weights
+
+    def compile_layers(self) -> None:
+        self._wrap_layers(partial(torch.compile, dynamic=True))
+
+    def checkpoint_layers(self) -> None:
+        """Keep only each layer's input, and run the layer again in the backward pass. Call after compiling."""
+        self._wrap_layers(lambda forward: partial(checkpoint, forward, use_reentrant=False))
+
+    def _wrap_layers(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        for layer in self.layers:
+            layer.forward = wrap(layer.forward)
+
+
+def _bf16_is_fast(device: torch.device, width: int) -> bool:
+    if device.type == "cuda":
+        return has_flash_kernel(device, torch.bfloat16)
+    # Emulated bf16 is many times slower than fp32, and in a narrow model the casts cost what the products gain.
+    return torch.cpu._is_avx512_bf16_supported() and width >= 512
+
+
+def _dropout_mask(tokens: Tensor, positions: Tensor, width: int, p: float, seed: int) -> Tensor:
+    """[tokens, width]: for each token, a window of one random sequence, chosen by its id and position.
+
+    A token's mask so depends on neither the packing nor the number of ranks.
+    """
+    generator = torch.Generator(tokens.device).manual_seed(seed)
+    keep = torch.rand(DROPOUT_MASKS + width, generator=generator, device=tokens.device) >= p
+    return (keep / (1 - p)).unfold(0, width, 1)[(tokens * 7919 + positions * 40503) % DROPOUT_MASKS]

@@ -1,0 +1,95 @@
+"""The processes of one command, and the few ways in which they talk. One process is a group of one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from verifier.errors import RunError, UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    device: torch.device
+    control: Any = None
+    """A gloo group for Python objects and long waits, so that neither touches the GPUs."""
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self.control)
+        return items
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item on rank 0, and nothing on the others."""
+        items = [item] * self.size if self.first else []
+        if self.size > 1:
+            dist.gather_object(item, items or None, dst=0, group=self.control)
+        return items
+
+    def together(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and share the results. If it fails on one, it fails on all."""
+        outcome: T | Exception
+        try:
+            outcome = work()
+        except (UserError, RunError, OSError) as error:
+            outcome = error
+        results = []
+        for shared in self.share(outcome):
+            if isinstance(shared, Exception):
+                raise shared
+            results.append(shared)
+        return results
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and hand its result or its failure to all."""
+        idle: Callable[[], Any] = lambda: None  # noqa: E731
+        return self.together(work if self.first else idle)[0]
+
+    def first_then_rest(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, then on the others, and return this rank's own result."""
+        own: list[T] = []
+        self.on_first(lambda: own.append(work()))
+        self.together(lambda: None if own else own.append(work()))
+        return own[0]
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    """Join the processes that torchrun started, if it did."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        if device.index >= torch.cuda.device_count():
+            raise UserError(f"--nproc-per-node is above this machine's {torch.cuda.device_count()} GPUs")
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Ranks(0, 1, device)
+        return
+
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store across restarts, and the dead workers' addresses with it.
+    store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    # Tokenising a data set or writing a large model takes long. A dead peer still fails a gloo call at once.
+    yield Ranks(rank, size, device, dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
+    dist.destroy_process_group()

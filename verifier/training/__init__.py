@@ -1,0 +1,1 @@
+"""The training loop and what surrounds it: schedule, parallelism, checkpoints and trackers."""

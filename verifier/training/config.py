@@ -1,0 +1,135 @@
+"""The flags of `verifier train`."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from verifier.data.columns import Columns
+from verifier.errors import UserError, check_at_least, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Columns):
+    """Train a value model on labelled roll-outs. Run the same command again to resume."""
+
+    model_path: str = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
+    """The causal LM to start from, as a folder or a hub name. One that has a value head keeps it."""
+    tokenizer_path: str | None = None
+    """The tokenizer, where the model's folder has none."""
+    system_prompt: str | None = None
+    """Put before each prompt that has none. The checkpoint records it."""
+    data_path: str = "VGS-AI/OpenR1-VM"
+    """A hub name, a save_to_disk folder, or a file, folder or pattern of files."""
+    validation_data_path: str | None = None
+    """The validation set. By default the data's validation split, else whole problems held out."""
+    dataset_name: str | None = None
+    """What trackers and the model card call the data."""
+    data_num_response: int | None = None
+    """Refuse the data unless each problem has this many roll-outs."""
+    max_length: int = 16384
+    """Tokens in a sequence, the prompt included. A longer roll-out is cut."""
+
+    run_name: str = "verifier"
+    """Names the run folder, the tracker's run and the hub repository."""
+    output_dir: str | None = None
+    """The run folder. By default runs/<run name>, under $SCRATCH where that is set."""
+    seed: int = 1337
+    """Sets the data order, the new head and dropout."""
+
+    num_labels: Literal[1, 3] | None = None
+    """3 for incorrect, correct and unfinished; 1 for one probability, which allows fractions as labels.
+    By default the model's own head decides, else 3."""
+    train_bt_model: bool = False
+    """Train on pairs of a correct and a failed roll-out, read at their last tokens (Bradley-Terry)."""
+    p_dropout: float = 0.05
+    """Dropout before the head."""
+    attention_dropout: float = 0.0
+    """Dropout on attention weights. On a GPU it needs the flash-attn package."""
+    lora_rank: int | None = None
+    """Train LoRA adapters of this rank and the head, and freeze the rest."""
+    use_dora: bool = False
+    """Use DoRA adapters; of rank 16 unless --lora-rank is given."""
+
+    num_steps: int = 4000
+    """Optimiser steps."""
+    total_batch_size: int = 128
+    """Roll-outs a step, over all ranks."""
+    small_group_size: int = 4
+    """Neighbouring roll-outs of a problem that are drawn together, and so share their prefix."""
+    max_lr: float = 1e-4
+    """The peak learning rate. It decays to a tenth."""
+    warmup_steps: int | None = None
+    """By default a twentieth of the steps."""
+    disable_lr_schedule: bool = False
+    """Keep the rate at its peak throughout."""
+    beta1: float = 0.9
+    """AdamW's first beta."""
+    beta2: float = 0.95
+    """AdamW's second beta."""
+    weight_decay: float = 0.1
+    """On matrices only."""
+    grad_norm_clip: float = 5.0
+    """The largest gradient norm; off at 0 or less."""
+
+    micro_batch_tokens: int | None = None
+    """Tree tokens in one pass. By default 32,768 on a GPU and 4,096 on a CPU. It never changes the result."""
+    micro_batch_size: int | None = None
+    """A cap on the roll-outs in one pass. It can only reduce sharing."""
+    gradient_checkpointing: bool = True
+    """Recompute each layer in the backward pass, to save memory."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """What matrix products run in; auto is bf16 where that is faster. Weights and moments are always fp32."""
+    compile: bool = False
+    """Compile the backbone's layers, once for all lengths."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """ddp keeps a whole model on each rank; fsdp splits weights, gradients and moments among them."""
+
+    eval_size: int = 128
+    """Problems to evaluate on."""
+    eval_every: int = 200
+    """Steps between evaluations; off at 0 or less."""
+    eval_buckets: tuple[int, ...] = ()
+    """Where position buckets start, such as 0 1024 4096. By default they double in width."""
+    save_every: int = 200
+    """Steps between checkpoints; off at 0 or less."""
+    max_keep_ckpts: int = 20
+    """Keep this many of the newest checkpoints, and the best; all at 0 or less."""
+    track: bool = False
+    """Send the metrics to a tracker too. metrics.jsonl is always written."""
+    tracker: Literal["tensorboard", "wandb", "neptune"] = "tensorboard"
+    """Which one --track uses."""
+    logger_tags: tuple[str, ...] = ()
+    """Tags for the tracker's run."""
+    push_to_hub: bool = False
+    """Upload each checkpoint in the background, to a private repository named after the run."""
+    debug: bool = False
+    """Let every rank and the libraries log."""
+
+    def __post_init__(self) -> None:
+        check_at_least(self, 1, "num_steps", "total_batch_size", "small_group_size", "max_length", "data_num_response")
+        check_at_least(self, 1, "micro_batch_tokens", "micro_batch_size", "lora_rank")
+        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps")
+        if self.eval_every > 0:
+            check_at_least(self, 1, "eval_size")
+        for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):
+            if not 0 <= getattr(self, name) < 1:
+                raise UserError(f"{flag(name)} must be at least 0 and below 1")
+        if not 0 <= self.seed < 2**32:
+            raise UserError("--seed must be from 0 to 4294967295")
+        if not math.isfinite(self.grad_norm_clip):
+            raise UserError("--grad-norm-clip must be finite; 0 turns it off")
+        if min(self.eval_buckets, default=0) < 0:
+            raise UserError("--eval-buckets must not be negative")
+        if self.train_bt_model and (self.total_batch_size % 2 or self.micro_batch_size == 1):
+            raise UserError("pairs need an even --total-batch-size, and a --micro-batch-size above 1")
+
+    @property
+    def run_folder(self) -> Path:
+        if self.output_dir:
+            return Path(self.output_dir).expanduser()
+        return Path(os.environ.get("SCRATCH", ""), "runs", self.run_name)
+
+    def is_due(self, every: int, step: int) -> bool:
+        return every > 0 and (step % every == 0 or step == self.num_steps)

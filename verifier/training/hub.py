@@ -1,0 +1,94 @@
+"""The model card, and uploads to the Hugging Face hub that neither hold up training nor end it."""
+
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+
+from huggingface_hub import HfApi, ModelCardData
+
+from verifier.console import log
+from verifier.models.folders import weight_files
+from verifier.training.checkpoints import MANIFEST_FILE, OPTIMIZER_FOLDER, STATE_FILE
+from verifier.training.config import TrainConfig
+
+_PATIENCE, _SLOWEST_RATE = 60, 5e6  # seconds, bytes a second
+
+_CARD = """---
+{metadata}
+---
+
+# A token-level value model
+
+At each token of a model's reasoning, it says how likely that reasoning is to end correct. It was trained with
+`verifier`, by the method of [Value-Guided Search for Efficient Chain-of-Thought
+Reasoning](https://arxiv.org/abs/2505.17373). `validation.json`, if it is here, holds its validation figures.
+
+{facts}
+
+Load it with `verifier.Scorer.from_pretrained`. transformers alone would load the backbone without the head.
+"""
+
+
+def write_model_card(folder: Path, config: TrainConfig, step: int) -> None:
+    facts = {
+        "run": config.run_name,
+        "backbone": _public_name(config.model_path),
+        "data": config.dataset_name or _public_name(config.data_path),
+        "objective": "Bradley-Terry" if config.train_bt_model else "cross-entropy at each roll-out token",
+        "labels": config.num_labels,
+        "step": f"{step} of {config.num_steps}",
+        "longest sequence": config.max_length,
+    }
+    lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
+    metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
+    (folder / "README.md").write_text(_CARD.format(metadata=metadata, facts=lines), encoding="utf-8")
+
+
+def _public_name(name: str) -> str:
+    return Path(name).name if Path(name).exists() else name
+
+
+class Uploader:
+    """Uploads in a thread. When it falls behind, it skips to the newest checkpoint."""
+
+    def __init__(self, repository: str) -> None:
+        self._repository = repository
+        self._queue: SimpleQueue[Path | None] = SimpleQueue()
+        self._newest: Path | None = None
+        self.uploading: Path | None = None
+        self._thread = threading.Thread(target=self._work, name="uploader", daemon=True)
+        self._thread.start()
+
+    def submit(self, checkpoint: Path) -> None:
+        self._newest = checkpoint
+        self._queue.put(checkpoint)
+
+    def finish(self) -> None:
+        """Wait for the last upload, but not for ever: the GPUs are still held."""
+        self._queue.put(None)
+        size = sum(file.stat().st_size for file in weight_files(self._newest)) if self._newest else 0
+        self._thread.join(_PATIENCE + size / _SLOWEST_RATE)
+        if self._thread.is_alive():
+            log.warning("gave up waiting for the hub. Run the same command again to upload %s", self._newest)
+
+    def _work(self) -> None:
+        while checkpoint := self._queue.get():
+            self.uploading = checkpoint
+            if checkpoint == self._newest:
+                self._upload(checkpoint)
+            self.uploading = None
+
+    def _upload(self, checkpoint: Path) -> None:
+        try:
+            hub = HfApi()
+            repository = hub.create_repo(self._repository, private=True, exist_ok=True).repo_id
+            hub.upload_folder(
+                repo_id=repository,
+                folder_path=checkpoint,
+                commit_message=checkpoint.name,
+                ignore_patterns=[f"{OPTIMIZER_FOLDER}/*", STATE_FILE, MANIFEST_FILE],
+                delete_patterns="validation.json",  # An earlier step's figures must not stay beside these weights.
+            )
+            log.info("Uploaded %s to %s", checkpoint.name, repository)
+        except Exception as error:
+            log.warning("could not upload %s to the hub; training is not affected: %s", checkpoint.name, error)

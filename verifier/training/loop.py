@@ -1,0 +1,105 @@
+"""The training loop: batch, step, save, evaluate, log."""
+
+import signal
+import sys
+import time
+from datetime import timedelta
+
+from verifier.console import log, progress
+from verifier.models.folders import validation_of
+from verifier.ranks import Ranks, join_ranks
+from verifier.training.batches import Batcher, prefetch, step_batches
+from verifier.training.config import TrainConfig
+from verifier.training.learner import Learner, StepResult
+from verifier.training.run_folder import RunFolder, finished_unsaved, locked
+from verifier.training.setup import Inputs, budget_of, build_learner, load_inputs
+from verifier.training.signals import stop_requests
+from verifier.training.trackers import check_installed
+from verifier.training.validation import validate
+
+
+def train(config: TrainConfig) -> None:
+    if config.track:
+        check_installed(config.tracker)
+    with join_ranks() as ranks, locked(config.run_folder, ranks):
+        _train(load_inputs(config, ranks), ranks)
+
+
+def _train(inputs: Inputs, ranks: Ranks) -> None:
+    config, start = inputs.config, inputs.saved.step if inputs.saved else 0
+    if ranks.on_first(lambda: finished_unsaved(inputs)):
+        log.info("The run in %s is already finished", config.run_folder)
+        return
+    learner = build_learner(inputs, ranks)
+    batches = step_batches(Batcher(inputs.train, config, budget_of(learner), ranks))
+    validation = inputs.validation and Batcher(inputs.validation, config, budget_of(learner), ranks)
+
+    def evaluate(step: int) -> dict[str, float]:
+        return (
+            validate(learner.model, validation, step) if validation and config.is_due(config.eval_every, step) else {}
+        )
+
+    with RunFolder(inputs, ranks) as run:
+        if inputs.checkpoint and inputs.saved:  # The run may have died between saving its step and logging it.
+            run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(inputs.checkpoint)) or evaluate(start))
+        if start >= config.num_steps:
+            log.info("The run in %s is already finished, at step %d", config.run_folder, start)
+            return
+        _announce(inputs, learner)
+
+        steps = range(start + 1, config.num_steps + 1)
+        with stop_requests() as requests, progress(config.num_steps) as report:
+            began = clock = time.perf_counter()
+            for step, batch in zip(steps, prefetch(batches, steps), strict=True):
+                waited = time.perf_counter() - clock
+                result = learner.step(step, batch)
+                stop = max(ranks.share(max(requests, default=0))) if step < config.num_steps else 0
+                record = _record(step, result, time.perf_counter() - clock, waited)
+                report(step, _line(record, config.num_steps, (time.perf_counter() - began) / (step - start)))
+
+                if stop or config.is_due(config.save_every, step):
+                    run.save(learner, record)  # First, since all that follows could fail.
+                run.log(record, {} if stop else evaluate(step))
+                if stop:
+                    log.info(
+                        "Stopped by %s after step %d. Run the same command to resume.", signal.Signals(stop).name, step
+                    )
+                    sys.exit(128 + stop)  # A failure, to Slurm and torchrun, so that they restart it.
+                clock = time.perf_counter()
+        log.info("Finished %d steps in %s", config.num_steps, config.run_folder)
+
+
+def _announce(inputs: Inputs, learner: Learner) -> None:
+    trained, ranks = sum(parameter.numel() for parameter in learner.trained.values()), learner.ranks
+    dtype = str(learner.model.compute_dtype).removeprefix("torch.")
+    log.info(f"Training {trained:,} weights in {dtype} on {ranks.size} x {ranks.device.type}")
+    for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
+        if data:
+            correct = (data.index["label"][data.selected] == 1).mean()
+            log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
+
+
+def _record(step: int, result: StepResult, seconds: float, waited: float) -> dict[str, float]:
+    outcome = {"train/loss": result.loss, "train/norm": result.norm} if result.finite else {"train/skipped": 1}
+    return {
+        "step": step,
+        **outcome,
+        "train/lr": result.rate,
+        "train/perf/dt": seconds,
+        "train/perf/data_wait": waited,
+        "train/perf/tokens": result.tokens,
+        "train/perf/tokens_per_second": result.tokens / seconds,
+        "train/perf/tokens_saved": 1 - result.tokens / result.unshared_tokens,
+    }
+
+
+def _line(record: dict[str, float], num_steps: int, seconds_a_step: float) -> str:
+    left = timedelta(seconds=round(seconds_a_step * (num_steps - record["step"])))
+    outcome = (
+        "skipped" if "train/skipped" in record else "loss {train/loss:.4f}  norm {train/norm:.2f}".format(**record)
+    )
+    return (
+        f"step {record['step']}/{num_steps}  {outcome}  lr {record['train/lr']:.2e}  "
+        f"{record['train/perf/tokens_per_second']:,.0f} tok/s  tree saved {record['train/perf/tokens_saved']:.0%}  "
+        f"ETA {left}"
+    )

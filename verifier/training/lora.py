@@ -1,0 +1,30 @@
+"""LoRA and DoRA through peft, and their merge into ordinary weights."""
+
+from torch import Tensor, nn
+
+from verifier.models.value_model import ValueModel
+
+
+def add_adapters(model: ValueModel, rank: int, dora: bool) -> None:
+    """Adapt each linear layer of the backbone and freeze the rest of it. With alpha = rank the scale is 1."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = [name for name, module in model.model.named_modules() if isinstance(module, nn.Linear)]
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, use_dora=dora), model.model)
+
+
+def merged(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with any adapters folded in.
+
+    peft merges in place, and undoing that rounds the frozen weights: a run would then depend on when it saved.
+    """
+    plain = {}
+    for name, weight in weights.items():
+        if name.endswith(".base_layer.weight"):
+            layer = name.removesuffix(".base_layer.weight")
+            weight = weight + weights[f"{layer}.lora_B.default.weight"] @ weights[f"{layer}.lora_A.default.weight"]
+            if (magnitude := weights.get(f"{layer}.lora_magnitude_vector.default.weight")) is not None:
+                weight = weight * (magnitude / weight.norm(dim=1))[:, None]
+        if ".lora_" not in name:
+            plain[name.replace(".base_layer.", ".")] = weight
+    return plain

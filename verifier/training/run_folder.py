@@ -1,0 +1,127 @@
+"""All that a run writes: its settings, its metrics and its checkpoints. Every rank calls; rank 0 writes."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from verifier.console import log
+from verifier.errors import RunError, UserError
+from verifier.files import claim, write_json
+from verifier.models.folders import VALIDATION_FILE
+from verifier.models.storage import save_model
+from verifier.ranks import Ranks
+from verifier.training import checkpoints
+from verifier.training.checkpoints import RunState
+from verifier.training.hub import Uploader, write_model_card
+from verifier.training.learner import Learner
+from verifier.training.metrics_log import MetricsLog
+from verifier.training.setup import Inputs
+from verifier.training.trackers import Tracker
+
+
+@contextmanager
+def locked(folder: Path, ranks: Ranks) -> Iterator[None]:
+    locks = []
+
+    def take() -> None:
+        if (folder / "config.json").exists() and "num_steps" not in _stored_settings(folder):
+            raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
+        locks.append(claim(folder))
+
+    ranks.on_first(take)
+    try:
+        yield
+    finally:
+        for lock in locks:
+            lock.release()
+
+
+def finished_unsaved(inputs: Inputs) -> bool:
+    """Whether this very run has gone to its end before, with saving off."""
+    config = inputs.config
+    if config.save_every > 0 or _stored_settings(config.run_folder) != _description(inputs):
+        return False
+    return MetricsLog(config.run_folder).reaches(config.num_steps)
+
+
+class RunFolder:
+    def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
+        self.inputs, self.ranks, self.path = inputs, ranks, inputs.config.run_folder
+        self.metrics = MetricsLog(self.path)
+        self.tracker: Tracker | None = None
+        self.uploader: Uploader | None = None
+
+    def __enter__(self) -> Self:
+        self.ranks.on_first(self._open)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self.tracker:
+            self.tracker.close()
+        if self.uploader and not any(failure):
+            self.uploader.finish()
+
+    def save(self, learner: Learner, record: dict[str, float]) -> None:
+        inputs, step, weights = self.inputs, int(record["step"]), learner.weights()
+
+        def write_model(folder: Path) -> None:
+            if not all(weight.isfinite().all() for weight in weights.values()):
+                raise RunError(f"the weights are non-finite at step {step}, so they are not saved. Lower --max-lr.")
+            save_model(folder, learner.model, weights)
+            write_model_card(folder, inputs.config, step)
+            if inputs.prompt_format:
+                inputs.prompt_format.save(folder)
+
+        state = RunState(
+            step=step,
+            updates=learner.updates,
+            skipped_in_a_row=learner.skipped_in_a_row,
+            record=record,
+            metrics_bytes=self.ranks.on_first(self.metrics.sync),
+            settings=inputs.settings,
+            fingerprints=inputs.fingerprints,
+            tracker_id=self.tracker.id if self.tracker else None,
+        )
+        checkpoints.save(self.path, state, learner.resume_tensors(), write_model, self.ranks)
+
+    def log(self, record: dict[str, float], figures: dict[str, float]) -> None:
+        """End a step: write its line, and if it has a checkpoint, note the figures there, upload it and prune."""
+        self.ranks.on_first(lambda: self._log(record, figures))
+
+    def _open(self) -> None:
+        config, checkpoint, saved = self.inputs.config, self.inputs.checkpoint, self.inputs.saved
+        if checkpoint:
+            checkpoints.set_aside_after(self.path, checkpoint)
+        elif self.metrics.path.exists():
+            log.info("%s has no checkpoint, so the run starts again", self.path)
+        self.metrics.cut(saved.metrics_bytes if saved else 0)
+        write_json(self.path / "config.json", _description(self.inputs))
+        step = saved.step if saved else 0
+        if config.track and step < config.num_steps:
+            self.tracker = Tracker(config, self.inputs.settings, saved.tracker_id if saved else None, step)
+        if config.push_to_hub:
+            self.uploader = Uploader(config.run_name)
+
+    def _log(self, record: dict[str, float], figures: dict[str, float]) -> None:
+        checkpoint = self.path / f"model_{record['step']}"
+        self.metrics.append(record | figures)
+        if self.tracker:
+            self.tracker.log(record | figures)
+        if checkpoint.exists():
+            if figures:
+                write_json(checkpoint / VALIDATION_FILE, figures)
+            if self.uploader:
+                self.uploader.submit(checkpoint)
+            checkpoints.prune(self.path, self.inputs.config.max_keep_ckpts, self.uploader and self.uploader.uploading)
+
+
+def _description(inputs: Inputs) -> dict[str, object]:
+    return inputs.settings | {"data_fingerprint": inputs.train.fingerprint}
+
+
+def _stored_settings(folder: Path) -> dict[str, object]:
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((folder / "config.json").read_text())
+    return {}

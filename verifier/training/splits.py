@@ -1,0 +1,58 @@
+"""Which roll-outs a run trains on, and which it validates on."""
+
+import numpy as np
+
+from verifier.console import log
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.roll_outs import RollOuts, load_roll_outs
+from verifier.data.sources import Source, choose_split, open_splits
+from verifier.data.token_table import open_token_table
+from verifier.errors import UserError
+from verifier.training.config import TrainConfig
+
+
+def load_splits(
+    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int
+) -> tuple[RollOuts, RollOuts | None]:
+    def load(source: Source) -> RollOuts:
+        table = open_token_table(source, config, prompt_format)
+        soft_labels = config.num_labels == 1 and not config.train_bt_model
+        return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels)
+
+    splits = open_splits(config.data_path)
+    train = load(choose_split(splits, "train"))
+    if config.data_num_response:
+        _check_group_sizes(train, config.data_num_response)
+    if config.eval_every <= 0:
+        return train, None
+
+    if config.validation_data_path:
+        validation = load(choose_split(open_splits(config.validation_data_path), "validation", "test"))
+    elif "validation" in splits and "train" in splits:
+        validation = load(splits["validation"])
+    else:
+        return _hold_out(train, config.eval_size)
+    if len(validation.problems) > config.eval_size:
+        log.info("Evaluating on %d of %d problems; --eval-size sets that", config.eval_size, len(validation.problems))
+    validation = validation.split(config.eval_size)[0]
+    if seen := np.isin(validation.index["digest"][validation.selected], train.index["digest"]).sum():
+        log.warning("%d validation roll-outs are in the training data too, which flatters the figures", seen)
+    return train, validation
+
+
+def _hold_out(data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:
+    total = len(data.problems)
+    if total < 2:
+        raise UserError("one problem is too few to hold any out: pass --validation-data-path, or --eval-every 0")
+    count = wanted if wanted < total else total // 2
+    if count < wanted:
+        log.warning("--eval-size %d would leave none of the %d problems to train on: holding out half", wanted, total)
+    validation, train = data.split(count)
+    return train, validation
+
+
+def _check_group_sizes(data: RollOuts, expected: int) -> None:
+    sizes = np.bincount(data.index["problem"])[data.index["problem"]]
+    if len(wrong := np.flatnonzero(sizes != expected)):
+        place = data.table.place(int(data.index["row"][wrong[0]]))
+        raise UserError(f"{place}: the problem has {sizes[wrong[0]]} roll-outs, and --data-num-response is {expected}")
