@@ -58,4 +58,6 @@ def _make_tokenizer() -> Any:
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate([*_SPECIAL, *_ALPHABET])}, merges=[]))
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(_SPECIAL)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
+    )

@@ -46,7 +46,7 @@ class Tree:
     def to_device(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
         # From pinned memory the copy does not wait for the kernels that are already queued.
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
     def visible(self, start: int, stop: int) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""

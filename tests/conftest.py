@@ -1,0 +1,56 @@
+import os
+import tempfile
+
+_home = tempfile.TemporaryDirectory(prefix="verifier-tests-")
+os.environ |= {
+    "HF_HOME": _home.name,
+    "HF_DATASETS_CACHE": f"{_home.name}/datasets",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "COLUMNS": "120",
+}
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from tests import makers  # noqa: E402
+from verifier.console import start_logging  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu_unless_marked(request, monkeypatch):
+    start_logging(first_rank=True, debug=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def lm(tmp_path_factory):
+    """A tiny random Qwen2 with a byte-level tokenizer."""
+    return makers.save_lm(tmp_path_factory.mktemp("lm"))
+
+
+@pytest.fixture(scope="session")
+def value_model(tmp_path_factory):
+    """A tiny value model, written as the paper's code writes one, with a tokenizer beside it."""
+    folder = tmp_path_factory.mktemp("value_model")
+    makers.PaperModel.random().save_pretrained(folder)
+    makers.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokens_file(tmp_path_factory):
+    return makers.write_jsonl(tmp_path_factory.mktemp("data") / "tokens.jsonl", makers.token_rows(seed=0, problems=20))

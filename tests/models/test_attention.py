@@ -1,0 +1,117 @@
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from tests import makers
+from verifier.data.packing import pack
+from verifier.errors import RunError, UserError
+from verifier.models import attention_gpu
+from verifier.models.attention import reference_attention
+from verifier.models.attention_cpu import blockwise_attention
+from verifier.models.attention_gpu import varlen_attention
+from verifier.models.exactness import check_flash_kernel
+from verifier.models.tree import Tree
+
+CPU = torch.device("cpu")
+
+
+def random_tree(seed, device=CPU):
+    rng = np.random.default_rng(seed)
+    packed = pack(makers.random_sequences(rng, rng.integers(1, 25), longest=rng.choice([5, 40, 250])))
+    return Tree(packed.tokens, packed.positions, packed.ends, device), packed.paths
+
+
+def output_and_gradients(attend, tree, dtype=torch.float32):
+    torch.manual_seed(0)
+    *qkv, grad = (torch.randn(1, len(tree), n, 16).transpose(1, 2).to(tree.device, dtype) for n in (4, 2, 2, 4))
+    out = attend(*(x.requires_grad_() for x in qkv), tree, 0.3)
+    return dict(enumerate(x.float() for x in [out.detach(), *torch.autograd.grad(out, qkv, grad)]))
+
+
+def error_from_reference(attend, tree, dtype=torch.float32):
+    actual, expected = output_and_gradients(attend, tree, dtype), output_and_gradients(reference_attention, tree)
+    return makers.relative_error(actual, expected)
+
+
+def documented_varlen(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal, align="bottom-right"):
+    """flash_attn_varlen_func as its documentation describes it."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32
+    assert (cu_q[0], cu_k[0], cu_q[-1], cu_k[-1]) == (0, 0, len(q), len(k))
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    assert causal and not dropout_p
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    out = []
+    for q_i, k_i, v_i in zip(
+        *(x.split(cu.diff().tolist()) for x, cu in ((q, cu_q), (k, cu_k), (v, cu_k))), strict=True
+    ):
+        mask = torch.ones(len(q_i), len(k_i)).tril(len(k_i) - len(q_i) if align == "bottom-right" else 0)
+        scores = torch.einsum("qhd,khd->hqk", q_i, k_i).float() * softmax_scale + mask.log()
+        out.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(v.dtype), v_i))
+    return torch.cat(out)
+
+
+@pytest.fixture
+def install_flash_attn(monkeypatch):
+    def install(function):
+        monkeypatch.setitem(
+            sys.modules, "flash_attn", function and types.SimpleNamespace(flash_attn_varlen_func=function)
+        )
+        attention_gpu.flash_attn_package.cache_clear()
+
+    yield install
+    attention_gpu.flash_attn_package.cache_clear()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_reference_equals_causal_attention_on_each_sequence(seed):
+    tree, paths = random_tree(seed)
+    q, k, v = torch.randn(3, 1, 2, len(tree), 8)
+    out = reference_attention(q, k, v, tree, 8**-0.5)
+    for path in paths:
+        alone = torch.nn.functional.scaled_dot_product_attention(*(x[:, :, path] for x in (q, k, v)), is_causal=True)
+        torch.testing.assert_close(out[:, :, path], alone)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_cpu_path_equals_the_reference(seed):
+    assert error_from_reference(blockwise_attention, random_tree(seed)[0]) < 1e-5
+
+
+def test_the_cpu_path_works_in_bf16():
+    assert error_from_reference(blockwise_attention, random_tree(4)[0], torch.bfloat16) < 2e-2
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_varlen_indices_give_the_reference(seed, install_flash_attn):
+    install_flash_attn(documented_varlen)
+    assert error_from_reference(varlen_attention, random_tree(seed)[0]) < 1e-5
+
+
+def test_pytorchs_own_operator_accepts_the_call_and_has_a_backward(install_flash_attn):
+    install_flash_attn(None)
+    tree = random_tree(3, torch.device("meta"))[0]
+    q, k, v = (torch.empty(1, n, len(tree), 16, device="meta", requires_grad=True) for n in (4, 2, 2))
+    out = varlen_attention(q, k, v, tree, 0.3)
+    assert out.shape == q.shape
+    assert torch.autograd.grad(out.sum(), k)[0].shape == k.shape
+    with pytest.raises(UserError, match="flash-attn"):
+        varlen_attention(q, k, v, tree, 0.3, dropout=0.1)
+
+
+def test_the_start_up_comparison_catches_a_kernel_that_aligns_top_left(install_flash_attn):
+    install_flash_attn(documented_varlen)
+    check_flash_kernel(makers.config(), CPU)
+    install_flash_attn(lambda *args, **kwargs: documented_varlen(*args, **kwargs, align="top-left"))
+    with pytest.raises(RunError, match="from the reference"):
+        check_flash_kernel(makers.config(), CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("package", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_gpu_kernels_equal_the_reference(seed, package, install_flash_attn):
+    install_flash_attn(pytest.importorskip("flash_attn").flash_attn_varlen_func if package else None)
+    assert error_from_reference(varlen_attention, random_tree(seed, torch.device("cuda"))[0], torch.bfloat16) < 2e-2

@@ -1,0 +1,8 @@
+"""What the fork server imports once, for every process that it makes."""
+
+import torch.distributed.fsdp  # noqa: F401
+import tyro  # noqa: F401
+from transformers import Qwen2Model  # noqa: F401
+
+import verifier.training.loop  # noqa: F401
+from tests import launch  # noqa: F401

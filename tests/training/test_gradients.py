@@ -1,0 +1,94 @@
+"""The tree's loss and gradients against a plain padded batch."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import launch, makers
+from tests.data.test_loading import load
+from verifier.data.dealing import Budget
+from verifier.models.storage import load_model
+from verifier.ranks import join_ranks
+from verifier.training.batches import Batcher, step_batches
+from verifier.training.config import TrainConfig
+from verifier.training.learner import Learner
+from verifier.training.parallel import whole
+
+UNEVEN = [
+    {"roll_in_ids": [[10 + i]], "roll_outs_ids": [[7] * n], "labels": [i % 3]} for i, n in enumerate([2, 2, 2, 200])
+]
+OVERLAPPING = [  # duplicates; a prefix of another; tokens that are roll-in for one and roll-out for another
+    {
+        "roll_in_ids": [[6], [6], [6], [6, 7, 8], []],
+        "roll_outs_ids": [[7, 8], [7, 8], [7, 8, 9, 9], [9, 6], [6, 7]],
+        "labels": [1, 0, 2, 1, 0],
+    }
+]
+CASES = [
+    (UNEVEN, Budget(1000)),
+    (UNEVEN, Budget(1000, roll_outs=1)),  # On two ranks: three micro-batches and one.
+    (UNEVEN[:1], Budget(1000)),  # Some ranks get nothing.
+    (OVERLAPPING, Budget(1000)),
+    *((makers.token_rows(seed, 3, longest=150), Budget(tokens)) for seed in range(4) for tokens in (1, 300, 5000)),
+]
+
+
+def gradients(model):
+    return {name: whole(parameter.grad).cpu() for name, parameter in model.named_parameters()}
+
+
+def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
+    plain = makers.PaperModel.from_pretrained(folder, attn_implementation="eager")
+    with join_ranks() as ranks:
+        for path, (rows, budget) in zip(paths, cases, strict=True):
+            plain.zero_grad()
+            expected = makers.padded_loss(plain, makers.triples(rows))
+            expected.backward()
+
+            data = load(path, soft_labels=True)
+            config = TrainConfig(
+                total_batch_size=len(data), p_dropout=0, num_labels=plain.config.num_labels, **settings
+            )
+            learner = Learner(load_model(folder), config, ranks)
+            loss = ranks.sum(learner.accumulate(1, step_batches(Batcher(data, config, budget, ranks))(1)))
+            assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+            assert makers.relative_error(gradients(learner.model), gradients(plain)) < tolerance
+
+
+def write(folder, cases):
+    return [makers.write_jsonl(folder / f"{i}.jsonl", rows) for i, (rows, _) in enumerate(cases)]
+
+
+@pytest.mark.parametrize(("ranks", "sharding"), [(1, "ddp"), (2, "ddp"), (3, "ddp"), (3, "fsdp")])
+def test_loss_and_gradients_equal_a_padded_batchs_on_every_rank(value_model, tmp_path, ranks, sharding):
+    options = {"sharding": sharding, "gradient_checkpointing": ranks != 2}
+    launch.Forked(ranks, check_cases, value_model, write(tmp_path, CASES), **options).succeed()
+
+
+def test_one_label_takes_soft_targets_and_keeps_the_mask(tmp_path):
+    makers.PaperModel.random(num_labels=1).save_pretrained(tmp_path)
+    cases = [([OVERLAPPING[0] | {"labels": [0.9, 0, 2, 1, 0.25]}], Budget(1000))]
+    check_cases(tmp_path, write(tmp_path, cases), cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_a_gpu_gives_the_padded_gradients(value_model, tmp_path, precision, tolerance):
+    check_cases(value_model, write(tmp_path, CASES), tolerance=tolerance, precision=precision)
+
+
+@pytest.mark.parametrize("tokens", [1, 1000])
+def test_a_pair_is_read_at_its_real_last_tokens(value_model, tmp_path, tokens):
+    pairs = [([6, 7, 8], [6, 7, 9, 9, 9, 9]), ([11, 8, 8, 8, 8], [11, 7])]
+    rows = [{"roll_in_ids": [a[:1]] * 2, "roll_outs_ids": [b[1:], a[1:]], "labels": [2, 1]} for a, b in pairs]
+    plain = makers.PaperModel.from_pretrained(value_model)
+    values = torch.stack([makers.plain_logits(plain, s)[-1].softmax(0)[1] for pair in pairs for s in pair])
+    expected = -torch.sigmoid(values[0::2].logit() - values[1::2].logit()).log().mean()
+    expected.backward()
+
+    config = TrainConfig(total_batch_size=8, p_dropout=0, train_bt_model=True)
+    with join_ranks() as ranks:
+        learner = Learner(load_model(value_model), config, ranks)
+        batcher = Batcher(load(makers.write_jsonl(tmp_path / "d.jsonl", rows)), config, Budget(tokens), ranks)
+        assert np.isclose(learner.accumulate(1, step_batches(batcher)(1)).item(), expected.item(), rtol=1e-5)
+    assert makers.relative_error(gradients(learner.model), gradients(plain)) < 1e-5
