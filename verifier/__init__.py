@@ -1,1 +1,20 @@
-"""A token-level value model: how likely is this reasoning to end correct?"""
+"""A token-level value model: how likely is this reasoning to end correct?
+
+The names in `__all__` are the Python API. They load on first use, so importing the package loads no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from verifier.inference.scorer import Scorer
+    from verifier.inference.scores import Score
+
+__all__ = ["Score", "Scorer"]
+_MODULES = {"Score": "scores", "Scorer": "scorer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'verifier' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"verifier.inference.{_MODULES[name]}"), name)

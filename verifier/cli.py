@@ -16,6 +16,8 @@ Config = TypeVar("Config")
 
 COMMANDS = {
     "train": "Train a value model on labelled roll-outs.",
+    "score": "Add each roll-out's value to a file of roll-outs.",
+    "evaluate": "Show whether a value model picks correct answers, in a table and a report.",
     "demo": "Make a tiny policy, train a value model for it and show the result, offline.",
 }
 

@@ -1,16 +1,20 @@
 """The processes of one command, and the few ways in which they talk. One process is a group of one."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from verifier.errors import RunError, UserError
+from verifier.files import claim
 
 T = TypeVar("T")
 
@@ -72,6 +76,13 @@ class Ranks:
         self.together(lambda: None if own else own.append(work()))
         return own[0]
 
+    @contextmanager
+    def locked(self, folder: Path) -> Iterator[None]:
+        """Rank 0 holds `folder` against other runs while the block lasts."""
+        with ExitStack() as held:
+            self.on_first(lambda: bool(held.callback(claim(folder).release)))
+            yield
+
 
 @contextmanager
 def join_ranks() -> Iterator[Ranks]:
@@ -87,9 +98,31 @@ def join_ranks() -> Iterator[Ranks]:
         return
 
     store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store across restarts, and the dead workers' addresses with it.
-    store = dist.PrefixStore(f"attempt_{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+    store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
     # Tokenising a data set or writing a large model takes long. A dead peer still fails a gloo call at once.
     yield Ranks(rank, size, device, dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
     dist.destroy_process_group()
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A name that this attempt's ranks agree on.
+
+    torchrun keeps its store across restarts, with the dead workers' addresses in it, and its restart count
+    differs from node to node. So rank 0 answers each greeting, stale or not, until every rank has confirmed.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"greeting/{rank}", own)
+        prefix = store.get(f"answer/{own}").decode()
+        store.set(f"{prefix}/confirmed/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{own}/confirmed/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RunError(f"rank {waiting[0]} did not start")
+        for other in waiting:
+            store.set(f"answer/{store.get(f'greeting/{other}').decode()}", own)
+        time.sleep(0.01)
+    return own

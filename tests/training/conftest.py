@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests import launch
@@ -41,7 +43,7 @@ def refused(train, capsys):
         with pytest.raises(SystemExit) as stop:
             train(**changes)
         message = capsys.readouterr().err
-        assert (stop.value.code, message.count("error: ") + message.count("Error parsing")) == (status, 1), message
+        assert (stop.value.code, len(re.findall("^error: |Error parsing", message, re.M))) == (status, 1), message
         return message
 
     return run

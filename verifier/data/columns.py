@@ -9,6 +9,7 @@ _USUAL_NAMES = {
     "prompt": ("roll_in_ids", "prompt"),
     "completion": ("roll_outs_ids", "completions", "completion"),
     "label": ("labels", "label"),
+    "answer": ("answer",),
     "finished": (),
 }
 
@@ -21,6 +22,10 @@ class Columns:
     """The column of roll-outs. By default `roll_outs_ids`, `completions` or `completion`."""
     label_key: str | None = None
     """The column of outcomes. By default `labels` or `label`."""
+    answer_key: str | None = None
+    """The column of gold answers, which only grading reads. By default `answer`."""
+    steps: bool = False
+    """A list of texts is the steps of one solution, to be joined by blank lines, and not several roll-outs."""
     finished_key: str | None = None
     """A column that is false where a text completion was cut off, which then gets no end-of-turn token."""
 

@@ -24,6 +24,8 @@ def as_content(value: Any) -> Content:
         return _text(value)
     if isinstance(value, dict):
         return [_message(value)]
+    if isinstance(value, np.ndarray) and value.dtype == np.int32 and value.ndim == 1 and value.min(initial=0) >= 0:
+        return value
     if hasattr(value, "tolist"):  # an array or a tensor
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -1,16 +1,18 @@
 """One row of any layout (tokens, grouped text, flat text) as parallel lists with one entry a roll-out."""
 
+import ast
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from verifier.data.columns import Columns
 from verifier.data.content import CORRECT, Content, as_content, as_label
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.readers import Row
+from verifier.data.readers import CsvRow, Row
 from verifier.errors import UserError
 
 
@@ -23,6 +25,27 @@ class Group:
     """The row held one roll-out and not a list of them."""
     shared_prompt: bool
     """The row held one prompt for all, and not a roll-in for each."""
+
+    @property
+    def triples(self) -> list[tuple[Content, Content, bool]]:
+        return list(zip(self.prompts, self.completions, self.finished, strict=True))
+
+    @property
+    def problem(self) -> int | None:
+        """Equal for rows with the same prompt. None for a row with its own roll-ins, which is a problem by itself."""
+        if not self.shared_prompt or not self.prompts:
+            return None
+        prompt = self.prompts[0]
+        if isinstance(prompt, np.ndarray):
+            return xxhash.xxh3_64_intdigest(prompt.tobytes())
+        turns = [("user", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
+        return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
+
+    @property
+    def size(self) -> int:
+        """Roughly how much there is to read, in characters or ids."""
+        contents = self.completions + (self.prompts[:1] if self.shared_prompt else self.prompts)
+        return sum(sum(len(m["content"]) for m in c) if isinstance(c, list) else len(c) for c in contents)
 
 
 @contextmanager
@@ -37,6 +60,8 @@ def located(place: str) -> Iterator[None]:
 def read_group(row: Row, columns: Columns) -> Group:
     prompt_key, completion_key = columns.require("prompt", row), columns.require("completion", row)
     prompt, cell = row[prompt_key], row[completion_key]
+    if columns.steps:
+        cell = [_join_steps(steps) for steps in cell] if _is_list_of(cell, list) else _join_steps(cell)
     flat = not _is_list_of(cell, str, list) and not (cell == [] and completion_key.lower() != "completion")
     with located(f"column {completion_key!r}"):
         completions = [as_content(item) for item in ([cell] if flat else cell)]
@@ -54,6 +79,11 @@ def read_group(row: Row, columns: Columns) -> Group:
 
 
 def read_labels(row: Row, key: str, count: int) -> list[float]:
+    if count > 1 and not isinstance(row[key], list):
+        raise UserError(
+            f"the row has {count} roll-outs, but one entry in column {key!r}. "
+            "If they are one solution's steps, pass --steps"
+        )
     labels = row[key] if isinstance(row[key], list) else [row[key]]
     check_parallel(key, labels, count)
     with located(f"column {key!r}"):
@@ -65,15 +95,36 @@ def check_parallel(key: str, values: Any, count: int) -> None:
         raise UserError(f"the row has {count} roll-outs, but {len(values)} in column {key!r}: the lengths must match")
 
 
-def render_group(group: Group, prompt_format: PromptFormat | None) -> list[Any]:
-    """The group's roll-ins and roll-outs in turn, ready for `tokenize`."""
-    triples = list(zip(group.prompts, group.completions, group.finished, strict=True))
-    if prompt_format is not None:
-        return [part for triple in triples for part in prompt_format.render(*triple)]
-    parts = [part for triple in triples for part in triple[:2]]
-    if not all(isinstance(part, np.ndarray) for part in parts):
-        raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
-    return parts
+def typed_row(row: Row, columns: Columns) -> Row:
+    """A CSV row with the lists and messages that its cells spell out. A completion such as `[1, 2]` stays text."""
+    if not isinstance(row, CsvRow):
+        return row
+    prompt, completion = columns.require("prompt", row), columns.require("completion", row)
+    keys = [columns.find(role, row) for role in ("label", "finished")] + [prompt, completion]
+    lists = {key: cell for key in keys if key and (cell := spelt_list(row[key])) is not None}
+    several = columns.steps or keys[0] in lists or completion.strip().lower().endswith("s")
+    for key, expected in ((prompt, prompt.strip().lower().endswith("ids")), (completion, several)):
+        if key in lists and not expected and not (_is_list_of(lists[key], dict) and "role" in lists[key][0]):
+            del lists[key]
+    if completion.strip().lower() in ("completions", "roll_outs_ids") and completion not in lists:
+        raise UserError(f'column {completion!r} must hold a list, such as ["a", "b"]; for one text call it completion')
+    return {**row, **lists}
+
+
+def _join_steps(steps: Any) -> str:
+    if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
+        raise UserError("--steps needs a list of texts as the completion")
+    return "\n\n".join(steps)
+
+
+def spelt_list(cell: str) -> list[Any] | None:
+    """The list that a cell spells in JSON or, as pandas writes one, in Python."""
+    if cell.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(parsed := parse(cell.strip()), list):
+                    return parsed
+    return None
 
 
 def _is_list_of(value: Any, *kinds: type) -> bool:

@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import numpy as np
 import xxhash
+from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from verifier.data.content import Content, Messages
@@ -21,6 +23,7 @@ PROBES = (".\n\nSo", "Wait,  x^2 = 12345.\n", " naïve 数学 \\boxed{7}", "<thi
 """Strings that tokenizers with one vocabulary but other splitting rules disagree on."""
 
 _TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
+_DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _SLOT = "\x00{}\x00"
 
 
@@ -96,16 +99,28 @@ class PromptFormat:
         ids = {text: np.array(encoding.ids, np.int32) for text, encoding in zip(texts, encodings, strict=True)}
         return [ids[part] if isinstance(part, str) else part for part in parts]
 
+    def token_texts(self, ids: np.ndarray) -> list[str]:
+        """What each token adds to the text. One that ends inside a character adds nothing."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend, token) or "" for token in ids.tolist()]
+
     def _render_prompt(self, prompt: str | Messages) -> str:
         if isinstance(prompt, str):
             if prompt.startswith(self._openers):  # rendered already
                 return prompt if prompt.startswith(self._bos) else self._bos + prompt
-            prompt = [{"role": "user", "content": prompt}]
+            prompt = self._as_messages(prompt)
         if self.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
         if prompt[-1]["role"] == "assistant":  # a reply that has begun
             return self._apply(prompt[:-1], reply=True) + prompt[-1]["content"]
         return self._apply(prompt, reply=True)
+
+    def _as_messages(self, text: str) -> Messages:
+        """Plain text is the user's message. RL stacks log rendered prompts less their special tokens: undo that."""
+        for pattern in self._stripped_templates:
+            if match := pattern.fullmatch(text):
+                return [{"role": role, "content": content} for role, content in match.groupdict().items()]
+        return [{"role": "user", "content": text}]
 
     def _render_reply(self, messages: Messages) -> str:
         """Templates drop or rewrite an assistant's reasoning, so they only supply what stands between the turns."""
@@ -133,10 +148,9 @@ class PromptFormat:
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=self.template,
+                chat_template=_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), self.template),
                 add_generation_prompt=reply,
                 tokenize=False,
-                strftime_now=_TODAY.strftime,
             )
         except (jinja2.TemplateError, ValueError) as error:
             raise UserError(f"the chat template refuses these messages: {error}") from error
@@ -161,10 +175,36 @@ class PromptFormat:
         first = self._added_tokens.match(text)
         return tuple(token for token in (self._bos, first and first[0]) if token)
 
+    @cached_property
+    def _stripped_templates(self) -> list[re.Pattern[str]]:
+        special = [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
+        patterns = []
+        for roles in (["system", "user"], ["user"]):
+            with suppress(UserError):  # Some templates have no system role.
+                text = self._apply([{"role": role, "content": _SLOT.format(role)} for role in roles], reply=True)
+                pieces = reduce(lambda text, token: text.replace(token, ""), special, text).split("\x00")
+                if pieces[1::2] == roles and pieces[-1].strip():  # Without a closing marker, any text would match.
+                    groups = (f"(?P<{piece}>.*?)" if i % 2 else re.escape(piece) for i, piece in enumerate(pieces))
+                    patterns.append(re.compile(f"(?=.*{re.escape(pieces[-1])}\\Z)" + "".join(groups), re.DOTALL))
+        return patterns
+
     def _find_end_of_turn(self) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]
         token = self._added_tokens.match(self._apply(turns, reply=False).partition(_SLOT)[2].lstrip())
         return token[0] if token else self.tokenizer.eos_token or ""
+
+
+def render(prompt_format: PromptFormat | None, prompt: Content, completion: Content, finished: bool) -> tuple[Any, ...]:
+    """`PromptFormat.render`, also for a model that has no tokenizer and so reads ids only."""
+    if prompt_format:
+        return prompt_format.render(prompt, completion, finished)
+    if not isinstance(prompt, np.ndarray) or not isinstance(completion, np.ndarray):
+        raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
+    return prompt, completion
+
+
+def tokenize(prompt_format: PromptFormat | None, parts: list[Any]) -> list[np.ndarray]:
+    return prompt_format.tokenize(parts) if prompt_format else parts
 
 
 def _load_tokenizer(folder: Path) -> Any:

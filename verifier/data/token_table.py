@@ -12,8 +12,8 @@ import xxhash
 
 from verifier.console import log, progress
 from verifier.data.columns import Columns
-from verifier.data.layouts import located, read_group, read_labels, render_group
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.layouts import located, read_group, read_labels, typed_row
+from verifier.data.prompt_format import PromptFormat, render, tokenize
 from verifier.data.sources import Source
 from verifier.errors import RunError, UserError
 from verifier.files import atomic
@@ -93,21 +93,18 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
     with progress(None, every=10) as report:
         for number, (place, row) in enumerate(source.rows()):
             with located(place):
+                row = typed_row(row, columns)
                 group = read_group(row, columns)
                 labels = read_labels(row, columns.require("label", row), len(group.completions))
-                rendered = render_group(group, prompt_format)
-            problem = number
-            if group.shared_prompt and rendered:
-                prompt = rendered[0]
-                problem = xxhash.xxh3_64_intdigest(prompt.encode() if isinstance(prompt, str) else prompt)
-            rows.append((labels, problem, place))
+                rendered = [part for triple in group.triples for part in render(prompt_format, *triple)]
+            rows.append((labels, group.problem or number, place))
             parts += rendered
             size += sum(map(len, rendered))
             if size >= _BATCH_SIZE:
-                yield _record_batch(rows, prompt_format.tokenize(parts) if prompt_format else parts)
+                yield _record_batch(rows, tokenize(prompt_format, parts))
                 rows, parts, size = [], [], 0
                 report(number, f"tokenised {number + 1:,} rows")
-    yield _record_batch(rows, prompt_format.tokenize(parts) if prompt_format else parts)
+    yield _record_batch(rows, tokenize(prompt_format, parts))
 
 
 def _record_batch(rows: list[tuple[list[float], int, str]], ids: list[np.ndarray]) -> pa.RecordBatch:

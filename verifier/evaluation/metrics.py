@@ -41,6 +41,19 @@ def sigmoid(scores: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
 
 
+def logit(values: np.ndarray) -> np.ndarray:
+    values = np.clip(values, 1e-300, np.nextafter(1, 0))
+    return np.log(values) - np.log1p(-values)
+
+
+def spearman(a: np.ndarray, b: np.ndarray) -> float | None:
+    """The correlation of ranks. None if either side is constant."""
+    if not np.ptp(a) or not np.ptp(b):
+        return None
+    ranks = [np.searchsorted(np.sort(x), x, "left") + np.searchsorted(np.sort(x), x, "right") for x in (a, b)]
+    return float(np.corrcoef(*ranks)[0, 1])
+
+
 def calibration_sums(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """[3, bins]: in equal bins of the value, the count, the sum of values and the sum of targets."""
     bins = np.minimum((values * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -64,6 +64,13 @@ class ValueModel(nn.Module):
         width = self.config.hidden_size
         weights = sum(p.numel() for p in self.layers[0].parameters()) if self.layers else 12 * width**2
         return 2 * self.config.num_attention_heads * head_dim(self.config) / weights
+
+    def freeze(self) -> Self:
+        """For inference: hold the backbone's matrices in the compute dtype, which saves casting them in each pass."""
+        for module in self.model.modules():
+            if isinstance(module, nn.Linear):
+                module.to(self.compute_dtype)
+        return self.eval().requires_grad_(False)
 
     def compile_layers(self) -> None:
         self._wrap_layers(partial(torch.compile, dynamic=True))

@@ -11,7 +11,7 @@ from verifier.ranks import Ranks, join_ranks
 from verifier.training.batches import Batcher, prefetch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner, StepResult
-from verifier.training.run_folder import RunFolder, finished_unsaved, locked
+from verifier.training.run_folder import RunFolder, check_is_run_folder, finished_unsaved
 from verifier.training.setup import Inputs, budget_of, build_learner, load_inputs
 from verifier.training.signals import stop_requests
 from verifier.training.trackers import check_installed
@@ -21,7 +21,8 @@ from verifier.training.validation import validate
 def train(config: TrainConfig) -> None:
     if config.track:
         check_installed(config.tracker)
-    with join_ranks() as ranks, locked(config.run_folder, ranks):
+    check_is_run_folder(config.run_folder)
+    with join_ranks() as ranks, ranks.locked(config.run_folder):
         _train(load_inputs(config, ranks), ranks)
 
 

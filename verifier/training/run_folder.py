@@ -1,14 +1,13 @@
 """All that a run writes: its settings, its metrics and its checkpoints. Every rank calls; rank 0 writes."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from verifier.console import log
 from verifier.errors import RunError, UserError
-from verifier.files import claim, write_json
+from verifier.files import write_json
 from verifier.models.folders import VALIDATION_FILE
 from verifier.models.storage import save_model
 from verifier.ranks import Ranks
@@ -21,21 +20,9 @@ from verifier.training.setup import Inputs
 from verifier.training.trackers import Tracker
 
 
-@contextmanager
-def locked(folder: Path, ranks: Ranks) -> Iterator[None]:
-    locks = []
-
-    def take() -> None:
-        if (folder / "config.json").exists() and "num_steps" not in _stored_settings(folder):
-            raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
-        locks.append(claim(folder))
-
-    ranks.on_first(take)
-    try:
-        yield
-    finally:
-        for lock in locks:
-            lock.release()
+def check_is_run_folder(folder: Path) -> None:
+    if (folder / "config.json").exists() and "num_steps" not in _stored_settings(folder):
+        raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
 
 
 def finished_unsaved(inputs: Inputs) -> bool:

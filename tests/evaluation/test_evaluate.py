@@ -1,0 +1,143 @@
+import json
+import os
+import time
+from html.parser import HTMLParser
+
+import pytest
+
+from tests import launch
+from tests.makers import write_jsonl
+from verifier.evaluation import answers
+from verifier.workers import Failure, Workers
+
+SCORED = [
+    {
+        "prompt": "half?",
+        "answer": "\\frac{1}{2}",
+        "completions": ["so \\boxed{0.5}", "it is \\boxed{\\frac{2}{4}}", "\\boxed{3}"],
+        "labels": [1, 1, 0],
+        "value": [0.3, 0.2, 0.95],
+    },
+    {
+        "prompt": "<b>4?</b>",
+        "answer": "2 + 2 = 4\n#### 4",
+        "completions": ["so we get A: 4", "A: 5", "<script>x</script> A: 5"],
+        "labels": [1, 0, 0],
+        "value": [0.8, 0.1, 0.2],
+    },
+]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def run(rows, **flags):
+        launch.command("evaluate", data_path=write_jsonl(tmp_path / "in.jsonl", rows), output_dir=tmp_path, **flags)
+        return json.loads((tmp_path / "summary.json").read_text()), Page(tmp_path / "report.html")
+
+    return run
+
+
+def flat(rows):
+    return [
+        {
+            "prompt": row["prompt"],
+            "completion": row["completions"][i],
+            "label": row["labels"][i],
+            "value": row["value"][i],
+        }
+        for i in range(3)
+        for row in rows
+    ]
+
+
+def unlabelled(rows):
+    return [{name: cell for name, cell in row.items() if name != "labels"} for row in rows]
+
+
+@pytest.mark.parametrize("layout", [list, flat, unlabelled])
+def test_the_figures_are_those_worked_out_on_paper(evaluate, layout):
+    summary, page = evaluate(layout(SCORED))
+    assert (summary["auroc_within"], summary["auroc_last"]) == pytest.approx((0.5, 5.5 / 9))
+    assert summary["best_of_n"] == pytest.approx({"1": 0.5, "2": 0.5, "3": 0.5})
+    assert summary["pass_at_n"] == pytest.approx({"1": 0.5, "2": 5 / 6, "3": 1})
+    assert summary["majority"] == pytest.approx({"1": 0.5, "2": 0.5, "3": 0.5})  # 0.5 and 2/4 vote together
+    assert summary["weighted_majority"] == pytest.approx({"1": 0.5, "2": 0.5, "3": 0.5})
+    assert (summary["length"]["prefers"], summary["length"]["auroc_within"]) == ("longer", 0.75)
+    assert (
+        page.text.index("value 0.950, incorrect")
+        < page.text.index("value 0.200, correct")
+        < page.text.index("value 0.100")
+    )
+
+
+def test_the_report_fetches_nothing_and_shows_markup_as_text(evaluate, value_model, tmp_path):
+    summary, page = evaluate(SCORED, model_path=value_model)
+    assert "<script>x</script> A: 5<end>" in page.text and "<b>4?</b>" in page.text
+    assert not [tag for tag, attributes in page.tags if tag == "script" or {"src", "href"} & attributes.keys()]
+    assert summary["by_position"][0]["tokens"] == 6 * summary["by_position"][0]["stop"]
+    assert summary["length"]["unit"] == "tokens"
+
+
+def test_the_sharpest_drop_is_marked_and_missing_answers_leave_the_votes_out(evaluate):
+    row = {"prompt": "q", "completion": "abcd", "token_texts": list("abcd"), "token_values": [0.9, 0.8, 0.25, 0.1]}
+    summary, page = evaluate(
+        [row | {"label": 1, "value": 0.1}, row | {"label": 0, "value": None, "token_values": None}]
+    )
+    assert [a["title"] for _, a in page.tags if "title" in a and "drop" in a["class"]] == ["0.250"]
+    assert "majority" not in summary and summary["auroc_last"] is None
+    assert "votes are left out" in page.text and "1 roll-outs have no value" in page.text
+
+
+def test_a_reward_that_counts_characters_shows(evaluate):
+    rows = [{"prompt": str(i // 4), "completion": "x" * (i + 1), "label": i % 2, "value": i / 20} for i in range(20)]
+    assert evaluate(rows)[0]["length"]["value_correlation_within"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "completion": "a", "label": 1}, "pass --model-path"),
+        ({"prompt": "q", "completion": "a", "value": 0.5}, "--label-key"),
+        ({"prompt": "q", "completion": "a", "label": 1, "value": 7}, "from 0 to 1"),
+    ],
+)
+def test_a_file_that_cannot_be_evaluated_is_refused(evaluate, capsys, row, message):
+    with pytest.raises(SystemExit, match="2"):
+        evaluate([row])
+    assert message in capsys.readouterr().err
+
+
+def test_a_call_that_hangs_raises_or_crashes_fails_alone():
+    with Workers(1.0, time.time) as workers:
+        assert workers.map(time.sleep, [(60,), (0,)]) == [Failure("no result in 1 s"), None]
+        assert "ValueError" in workers.map(int, [("x",)])[0].reason
+        assert isinstance(workers.map(os._exit, [(3,)])[0], Failure)
+        assert workers.map(int, [("7",)]) == [7]
+
+
+@pytest.mark.parametrize(
+    ("completion", "gold", "right"),
+    [
+        ("so 3 in all. \\boxed{1,000}", "working\n#### 1,000", True),
+        ("She has 5 + 13 = 18 eggs.\nA: 18", 18, True),
+        ("\\boxed{\\sqrt{4}}", "The answer is \\boxed{2}.", True),
+        ("The answer is $\\frac{3}{8}$", "0.375", True),
+        ("18, or rather \\boxed{19}", "18", False),
+        ("I give up", "18", False),
+    ],
+)
+def test_answers_are_graded_by_meaning(completion, gold, right):
+    assert answers.is_correct(completion, gold) is right

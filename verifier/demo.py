@@ -1,0 +1,65 @@
+"""`verifier demo`: the whole method on a task that a laptop learns in minutes, with nothing to download."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from verifier.cli import run_command
+from verifier.console import log
+from verifier.errors import RunError
+from verifier.evaluate import EvaluateConfig, evaluate
+
+TRAIN_FLAGS = (
+    "--num-steps 1200 --total-batch-size 256 --small-group-size 8 --max-lr 5e-4 --no-gradient-checkpointing "
+    "--eval-every 600 --save-every 600"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig:
+    """Make a tiny policy that sorts digits, train a value model on its roll-outs, and test it on unseen problems."""
+
+    seed: int = 0
+    """Sets the problems, the policy and the training."""
+    output_dir: Path | None = None
+    """By default runs/demo-<seed>."""
+
+
+def main(args: list[str] | None = None) -> None:
+    run_command("demo", DemoConfig, _demo, args)
+
+
+def _demo(config: DemoConfig) -> None:
+    from verifier.data.writers import write_rows
+    from verifier.generation.sorting import make_policy, make_problems, sample_roll_outs
+
+    began, seed = time.monotonic(), config.seed
+    folder = config.output_dir or Path("runs", f"demo-{seed}")
+    policy, run, problems = folder / "policy", folder / "value_model", make_problems(seed)
+    if not (folder / "unseen.jsonl").exists():
+        log.info("1. Teaching a tiny Qwen2 to sort six digits, until it is right half of the time")
+        make_policy(policy, problems[20_000:], seed)
+        log.info("2. Sampling and grading its roll-outs")
+        write_rows(folder / "train.jsonl", lambda: sample_roll_outs(policy, problems[:8000]))
+        write_rows(folder / "unseen.jsonl", lambda: sample_roll_outs(policy, problems[8000:8500]))
+
+    log.info("3. Training the value model on two ranks")
+    _train("--model-path", policy, "--data-path", folder / "train.jsonl", "--output-dir", run, "--seed", seed)
+    log.info("4. Testing it on problems that neither model has seen")
+    evaluate(EvaluateConfig(model_path=str(run), data_path=str(folder / "unseen.jsonl"), output_dir=folder))
+    log.info("The demo took %.0f s", time.monotonic() - began)
+
+
+def _train(*flags: object) -> None:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "verifier.train", *map(str, flags), *TRAIN_FLAGS.split()]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # Two ranks fit on any CPU.
+    if subprocess.run(command, env=environment, check=False).returncode:
+        raise RunError("training failed; the messages above say why")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""`verifier evaluate`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from verifier.cli import run_command
+from verifier.console import log
+from verifier.data.columns import Columns
+from verifier.files import write_json
+from verifier.inference.config import ScorerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(ScorerConfig, Columns):
+    """Show whether values pick out correct roll-outs: a table here, and summary.json and report.html."""
+
+    data_path: str
+    """Roll-outs with labels or gold answers: the output of `verifier score`, unless --model-path is given."""
+    output_dir: Path
+    """Where the report goes."""
+    model_path: str | None = None
+    """Score the data with this model first, into scored.jsonl in the output folder."""
+
+
+def main(args: list[str] | None = None) -> None:
+    run_command("evaluate", EvaluateConfig, evaluate, args)
+
+
+def evaluate(config: EvaluateConfig) -> dict[str, Any]:
+    from verifier.data.sources import choose_split, open_splits
+    from verifier.evaluation.outcomes import gather_outcomes
+    from verifier.evaluation.report import write_report
+    from verifier.evaluation.scored import check_outcomes, read_scored
+    from verifier.evaluation.summary import show_summary, summarize
+
+    source = choose_split(open_splits(config.data_path), "train")
+    config.output_dir.mkdir(parents=True, exist_ok=True)
+    if config.model_path:
+        from verifier.inference.offline import score_file
+        from verifier.ranks import join_ranks
+
+        check_outcomes(source, config)
+        scored = config.output_dir / "scored.jsonl"
+        with join_ranks() as ranks:
+            score_file(config.model_path, config.data_path, scored, config, config, token_values=True, ranks=ranks)
+        if not ranks.first:
+            return {}
+        source = open_splits(str(scored))["train"]
+
+    outcomes = gather_outcomes(read_scored(source, config))
+    summary = summarize(outcomes)
+    write_json(config.output_dir / "summary.json", summary)
+    report = config.output_dir / "report.html"
+    write_report(report, Path(config.data_path).name, summary, outcomes, read_scored(source, config))
+    show_summary(summary)
+    log.info("Wrote %s and summary.json", report)
+    return summary
+
+
+if __name__ == "__main__":
+    main()

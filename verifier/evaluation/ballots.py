@@ -1,0 +1,35 @@
+"""Which roll-outs give the same answer, worked out under a time limit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from verifier.evaluation import answers
+from verifier.evaluation.selection import NO_ANSWER
+from verifier.workers import Failure, Workers
+
+
+class Ballots:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self.failures = 0
+        """How many calls ran out of time or raised."""
+
+    def extract(self, texts: Sequence[str | None]) -> list[str | None]:
+        distinct = [text for text in dict.fromkeys(texts) if text]
+        found = dict(zip(distinct, self._workers.map(answers.extract, [(text,) for text in distinct]), strict=True))
+        results = [found[text] if text else None for text in texts]
+        self.failures += sum(isinstance(result, Failure) for result in results)
+        return [None if isinstance(result, Failure) else result for result in results]
+
+    def number(self, problems: Sequence[Sequence[str | None]]) -> list[np.ndarray]:
+        """For each problem's answers, numbers that are equal where the answers mean the same."""
+        distinct = [[answer for answer in dict.fromkeys(found) if answer is not None] for found in problems]
+        merges = self._workers.map(answers.equal_to_earlier, [(own,) for own in distinct])
+        numbered = []
+        for found, own, firsts in zip(problems, distinct, merges, strict=True):
+            if isinstance(firsts, Failure):  # Answers that are written alike still agree.
+                self.failures, firsts = self.failures + 1, range(len(own))
+            numbers = dict(zip(own, firsts, strict=True))
+            numbered.append(np.array([NO_ANSWER if answer is None else numbers[answer] for answer in found]))
+        return numbered

@@ -1,0 +1,94 @@
+"""From scored roll-outs to the arrays that the figures need: graded where need be, with answers numbered."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from verifier.console import progress
+from verifier.data.content import UNFINISHED, success
+from verifier.errors import UserError
+from verifier.evaluation import answers
+from verifier.evaluation.ballots import Ballots
+from verifier.evaluation.metrics import by_problem, logit
+from verifier.evaluation.scored import ScoredRollOut
+from verifier.workers import Failure, Workers
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One entry for each roll-out that has a value and a label."""
+
+    order: np.ndarray
+    """Its place among all the file's roll-outs."""
+    problems: np.ndarray
+    values: np.ndarray
+    labels: np.ndarray
+    lengths: np.ndarray
+    answers: np.ndarray
+    token_scores: list[np.ndarray] | None
+    length_unit: str
+    counts: Counter[str]
+    """Of what was left out, truncated or graded here."""
+
+    @property
+    def targets(self) -> np.ndarray:
+        return success(self.labels)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.targets >= 0.5
+
+
+def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
+    counts: Counter[str] = Counter()
+    problem_numbers: dict[object, int] = {}
+    entries, found, token_scores, units = [], [], [], set()
+    numbered = enumerate(roll_outs)
+    with Workers(answers.TIME_LIMIT, answers.warm_up) as workers, progress(None, every=10) as report:
+        ballots = Ballots(workers)
+        while batch := list(islice(numbered, 512)):
+            kept = _labelled([(order, item) for order, item in batch if item.value is not None], workers, counts)
+            counts["without_value"] += sum(item.value is None for _, item in batch)
+            found += ballots.extract([item.text if item.finished else None for _, item in kept])
+            for order, item in kept:
+                problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
+                length, unit = item.length
+                entries.append((order, problem, item.value, item.label, length))
+                units.add(unit)
+                counts["truncated"] += item.truncated
+                if item.token_values is not None:
+                    token_scores.append(logit(item.token_values).astype(np.float32))
+            report(len(entries), f"read the answers of {len(entries):,} roll-outs")
+        if not entries:
+            raise UserError("there is no roll-out with both a value and a label to evaluate")
+        if len(units) > 1:
+            raise UserError("some rows have token_values and others have none: score them all the same way")
+
+        orders, problems, values, labels, lengths = map(np.array, zip(*entries, strict=True))
+        groups, numbers = by_problem(problems), np.empty(len(entries), int)
+        numbers[np.concatenate(groups)] = np.concatenate(ballots.number([[found[i] for i in own] for own in groups]))
+    counts["answer_failures"] = ballots.failures
+    complete = token_scores if len(token_scores) == len(entries) else None
+    return Outcomes(orders, problems, values, labels, lengths, numbers, complete, units.pop(), counts)
+
+
+def _labelled(
+    batch: list[tuple[int, ScoredRollOut]], workers: Workers, counts: Counter[str]
+) -> list[tuple[int, ScoredRollOut]]:
+    """Grade those with no label against the gold answer. Where grading fails, the roll-out is left out."""
+    ungraded = {order: item for order, item in batch if item.label is None}
+    for item in ungraded.values():
+        if item.text is None or item.gold in (None, ""):
+            raise UserError(f"{item.place}: with no label, grading needs the completion's text and a gold answer")
+    grades = workers.map(answers.is_correct, [(item.text, item.gold) for item in ungraded.values()])
+    labelled = dict(batch)
+    for (order, item), grade in zip(ungraded.items(), grades, strict=True):
+        counts["not_graded" if isinstance(grade, Failure) else "graded"] += 1
+        if isinstance(grade, Failure):
+            del labelled[order]
+        else:
+            labelled[order] = replace(item, label=float(grade) if item.finished else UNFINISHED)
+    return list(labelled.items())

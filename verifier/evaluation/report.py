@@ -1,0 +1,122 @@
+"""`report.html`: one file with no scripts and nothing to fetch. Users' text goes through Jinja's escaping."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from verifier.evaluation.outcomes import Outcomes
+from verifier.evaluation.scored import ScoredRollOut, as_text
+from verifier.evaluation.summary import METHODS, with_interval
+from verifier.files import atomic
+
+MAX_EXAMPLES, MAX_SHOWN_LENGTH = 100, 200_000
+_COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    colour: str
+    points: list[tuple[float, float]]
+    """In the unit square."""
+    band: Sequence[tuple[float, float]] = ()
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_title: str
+    x_ticks: list[tuple[float, str]]
+    y_range: tuple[float, float]
+    lines: list[Line]
+
+
+def write_report(
+    path: Path, title: str, summary: dict[str, Any], outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut]
+) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("verifier.evaluation", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["figure"] = lambda figure: "-" if figure is None else f"{figure:.3f}"
+    page = environment.get_template("report.html").generate(
+        title=title,
+        summary=summary,
+        methods={name: text for name, text in METHODS.items() if name in summary},
+        with_interval=with_interval,
+        selection=_selection_chart(summary),
+        position=_position_chart(summary["by_position"]) if summary["by_position"] else None,
+        calibration=_calibration_chart(summary["calibration"]),
+        examples=_examples(outcomes, roll_outs),
+    )
+    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
+        file.writelines(page)
+
+
+def _selection_chart(summary: dict[str, Any]) -> Chart:
+    sizes = list(summary["best_of_n"])
+    x = {n: math.log2(n) / math.log2(max(2, sizes[-1])) for n in sizes}
+    lines = [Line("random pick", "#222", [(0, summary["random_pick"]), (1, summary["random_pick"])], dashed=True)]
+    for name in filter(summary.__contains__, METHODS):
+        low, high = ([(x[n], summary["intervals"][name][n][side]) for n in sizes] for side in (0, 1))
+        lines.append(Line(METHODS[name], _COLOURS[name], [(x[n], summary[name][n]) for n in sizes], low + high[::-1]))
+    ticks = [(x[n], str(n)) for n in sizes if n.bit_count() == 1 or n == sizes[-1]]
+    return Chart("roll-outs to choose among, N", ticks, _y_range(lines), lines)
+
+
+def _position_chart(buckets: list[dict[str, Any]]) -> Chart:
+    x = [(i + 0.5) / len(buckets) for i in range(len(buckets))]
+    lines = [
+        Line("chance", "#222", [(0, 0.5), (1, 0.5)], dashed=True),
+        Line("AUROC", _COLOURS["best_of_n"], [(at, b["figures"]["auroc"]) for at, b in zip(x, buckets, strict=True)]),
+    ]
+    ticks = [(at, f"{b['start']}+") for at, b in zip(x, buckets, strict=True)]
+    return Chart("tokens into the roll-out", ticks, _y_range(lines), lines)
+
+
+def _calibration_chart(bins: list[dict[str, float]]) -> Chart:
+    lines = [
+        Line("perfect", "#222", [(0, 0), (1, 1)], dashed=True),
+        Line("share correct", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins]),
+    ]
+    return Chart("value at the last token", [(i / 4, f"{i / 4:g}") for i in range(5)], (0, 1), lines)
+
+
+def _y_range(lines: list[Line]) -> tuple[float, float]:
+    """Whole fifths that hold every line."""
+    heights = [y for line in lines for _, y in [*line.points, *line.band]]
+    low = min(math.floor(min(heights) * 5), 4)
+    return low / 5, max(math.ceil(max(heights) * 5), low + 1) / 5
+
+
+def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut]) -> list[dict[str, Any]]:
+    """The roll-outs whose values are furthest from their outcomes, as many as a browser shows with ease."""
+    worst = np.argsort(-np.abs(outcomes.values - outcomes.targets), kind="stable")[:MAX_EXAMPLES]
+    worst = worst[: max(1, np.searchsorted(np.cumsum(outcomes.lengths[worst]), MAX_SHOWN_LENGTH))]
+    labels = dict(zip(outcomes.order[worst].tolist(), outcomes.labels[worst].tolist(), strict=True))
+    found = {order: item for order, item in enumerate(roll_outs) if order in labels}
+    return [_example(found[order], label) for order, label in labels.items()]
+
+
+def _example(item: ScoredRollOut, label: float) -> dict[str, Any]:
+    tokens, drop = [], None
+    if item.token_values is not None:
+        values = item.token_values
+        tokens = list(zip(item.token_texts or ["▮"] * len(values), values.tolist(), strict=True))
+        if len(values) > 1 and (changes := np.diff(values)).min() < 0:
+            drop = int(changes.argmin()) + 1
+    return {
+        "place": item.place.rpartition("/")[2],
+        "value": item.value,
+        "outcome": {0: "incorrect", 1: "correct", 2: "unfinished"}.get(label, f"labelled {label:g}"),  # type: ignore[call-overload]
+        "truncated": item.truncated,
+        "prompt": as_text(item.prompt),
+        "gold": item.gold,
+        "text": None if item.token_texts else as_text(item.completion),
+        "tokens": tokens,
+        "drop": drop,
+    }

@@ -1,0 +1,117 @@
+"""A scored file, read one roll-out at a time."""
+
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from verifier.data.columns import Columns
+from verifier.data.content import Content
+from verifier.data.layouts import check_parallel, located, read_group, read_labels, spelt_list, typed_row
+from verifier.data.readers import CsvRow, Row
+from verifier.data.sources import Source
+from verifier.errors import UserError
+
+
+@dataclass(frozen=True)
+class ScoredRollOut:
+    place: str
+    problem: object
+    """Equal for the roll-outs of one problem."""
+    prompt: Content
+    completion: Content
+    finished: bool
+    label: float | None
+    gold: Any
+    value: float | None
+    truncated: bool
+    token_values: np.ndarray | None
+    token_texts: list[str] | None
+
+    @property
+    def text(self) -> str | None:
+        if isinstance(self.completion, np.ndarray):
+            return "".join(self.token_texts) if self.token_texts and not self.truncated else None
+        return as_text(self.completion)
+
+    @property
+    def length(self) -> tuple[int, str]:
+        if self.token_values is not None:
+            return len(self.token_values), "tokens"
+        if isinstance(self.completion, np.ndarray):
+            return len(self.completion), "tokens"
+        return len(as_text(self.completion)), "characters"
+
+
+def as_text(content: Content) -> str:
+    if isinstance(content, np.ndarray):
+        return f"({len(content):,} token ids)"
+    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+
+
+def read_scored(source: Source, columns: Columns) -> Iterator[ScoredRollOut]:
+    for place, row in source.rows():
+        with located(place):
+            roll_outs = _read_row(place, typed_row(row, columns), columns, from_csv=isinstance(row, CsvRow))
+        yield from roll_outs
+
+
+def check_outcomes(source: Source, columns: Columns) -> None:
+    """Find faults in the labels before any time is spent on scoring."""
+    for place, row in source.rows():
+        with located(place):
+            row = typed_row(row, columns)
+            _labels(row, columns, len(read_group(row, columns).completions))
+
+
+def _labels(row: Row, columns: Columns, count: int) -> list[Any]:
+    """A row may do without labels if it has a gold answer to grade by."""
+    if not columns.label_key and not columns.find("label", row) and columns.find("answer", row):
+        return [None] * count
+    return read_labels(row, columns.require("label", row), count)
+
+
+def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[ScoredRollOut]:
+    group = read_group(row, columns)
+    count = len(group.completions)
+    answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
+    labels = _labels(row, columns, count)
+    if "value" not in row:
+        raise UserError(f"no 'value' among the columns {', '.join(map(repr, row))}: pass --model-path to score them")
+
+    def cells(name: str) -> list[Any]:
+        cell = row.get(name)
+        if from_csv and cell is not None:
+            cell = spelt_list(cell) or cell.strip() or None
+        found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]
+        check_parallel(name, found, count)
+        return found
+
+    return [
+        ScoredRollOut(
+            place,
+            group.problem or place,
+            *triple,
+            label=label,
+            gold=row[answer_key] if answer_key else None,
+            value=None if value is None else _probabilities([value], "value").item(),
+            truncated=str(truncated).lower() == "true",
+            token_values=None if values is None else _probabilities(values, "token_values"),
+            token_texts=texts if values and texts and len(texts) == len(values) else None,
+        )
+        for triple, label, value, truncated, values, texts in zip(
+            group.triples, labels, *map(cells, ("value", "truncated", "token_values", "token_texts")), strict=True
+        )
+    ]
+
+
+def _probabilities(cell: Any, name: str) -> np.ndarray:
+    try:
+        values = np.array(cell, np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.ndim != 1 or not len(values) or not ((values >= 0) & (values <= 1)).all():
+        raise UserError(f"column {name!r} must hold numbers from 0 to 1, and has {reprlib.repr(cell)}")
+    return values

@@ -1,0 +1,130 @@
+"""The figures of `summary.json`, from a scored file's outcomes."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from verifier.console import log, show_table
+from verifier.evaluation import metrics, selection
+from verifier.evaluation.outcomes import Outcomes
+
+METHODS = {
+    "best_of_n": "best by value",
+    "weighted_majority": "value-weighted vote",
+    "majority": "majority vote",
+    "best_by_length": "length alone",
+    "pass_at_n": "pass@N",
+}
+_NOTES = {
+    "without_value": "{:,} roll-outs have no value and are left out.",
+    "truncated": "{:,} roll-outs were truncated before scoring.",
+    "graded": "{:,} roll-outs had no label, and math-verify graded them against the gold answer.",
+    "not_graded": "{:,} roll-outs are left out, as grading them failed or ran out of time.",
+    "answer_failures": "math-verify failed or timed out {:,} times; those answers abstain or are compared as text.",
+}
+
+
+def summarize(outcomes: Outcomes) -> dict[str, Any]:
+    values, correct, problems = outcomes.values, outcomes.correct, outcomes.problems
+    groups = metrics.by_problem(problems)
+    within = metrics.aurocs_within(values, correct, problems)
+    length, length_scores = _length_baseline(outcomes, groups)
+    notes = [text.format(outcomes.counts[name]) for name, text in _NOTES.items() if outcomes.counts[name]]
+
+    methods: dict[str, Callable[[np.ndarray, int], float]] = {
+        "best_of_n": lambda own, n: selection.best_of_n(values[own], correct[own], n),
+        "best_by_length": lambda own, n: selection.best_of_n(length_scores[own], correct[own], n),
+        "pass_at_n": lambda own, n: selection.pass_at_n(correct[own], n),
+    }
+    answers = outcomes.answers
+    if (answered := np.mean(answers != selection.NO_ANSWER)) >= 0.5:
+        methods["majority"] = lambda own, n: selection.vote(answers[own], np.ones(len(own)), correct[own], n)
+        methods["weighted_majority"] = lambda own, n: selection.vote(answers[own], values[own], correct[own], n)
+    else:
+        notes.append(f"The votes are left out: an answer could be extracted from only {answered:.0%} of the roll-outs.")
+    sizes = selection.sizes_to_try([len(own) for own in groups])
+    curves = {
+        name: {n: selection.estimate([method(own, n) for own in groups if len(own) >= n]) for n in sizes}
+        for name, method in methods.items()
+    }
+    if len({len(own) for own in groups}) > 1:
+        notes.append("Problems differ in their number of roll-outs; each N uses the problems that have at least N.")
+
+    last = metrics.summarize(metrics.logit(values), outcomes.targets)
+    buckets = metrics.by_position(outcomes.token_scores, outcomes.targets) if outcomes.token_scores else []
+    calibration = metrics.calibration_sums(values, outcomes.targets).T.tolist()
+    within_estimate = selection.estimate(within) if within else None
+    return {
+        "n_problems": len(groups),
+        "n_rollouts": len(values),
+        "n_problems_with_both_outcomes": len(within),
+        "auroc_last": metrics.auroc(values, correct),
+        "auroc_within": within_estimate and within_estimate.mean,
+        "random_pick": curves["pass_at_n"][1].mean,
+        **{name: {n: point.mean for n, point in curve.items()} for name, curve in curves.items()},
+        "intervals": {
+            "auroc_within": within_estimate and [within_estimate.low, within_estimate.high],
+            **{name: {n: [point.low, point.high] for n, point in curve.items()} for name, curve in curves.items()},
+        },
+        "problems_at_n": {n: point.problems for n, point in curves["pass_at_n"].items()},
+        "last_token": last,
+        "calibration": [{"count": int(n), "value": v / n, "correct": t / n} for n, v, t in calibration if n],
+        "by_position": [asdict(bucket) for bucket in buckets],
+        "length": length,
+        "notes": notes,
+    }
+
+
+def _length_baseline(outcomes: Outcomes, groups: list[np.ndarray]) -> tuple[dict[str, Any], np.ndarray]:
+    """Length as a score, in whichever direction does better here."""
+    lengths, correct = outcomes.lengths, outcomes.correct
+    within, pooled = metrics.aurocs_within(lengths, correct, outcomes.problems), metrics.auroc(lengths, correct)
+    longer = np.mean(within or [pooled or 0]) > 0.5
+    scores = lengths if longer else -lengths
+    within = metrics.aurocs_within(scores, correct, outcomes.problems)
+    correlations = [r for own in groups if (r := metrics.spearman(outcomes.values[own], lengths[own])) is not None]
+    return {
+        "unit": outcomes.length_unit,
+        "prefers": "longer" if longer else "shorter",
+        "auroc_last": metrics.auroc(scores, correct),
+        "auroc_within": float(np.mean(within)) if within else None,
+        "value_correlation": metrics.spearman(outcomes.values, lengths),
+        "value_correlation_within": float(np.mean(correlations)) if correlations else None,
+    }, scores
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    length, intervals = summary["length"], summary["intervals"]
+    if summary["by_position"]:
+        rows = [[f"{b['start']}-{b['stop']}", b["tokens"], b["figures"]["auroc"]] for b in summary["by_position"]]
+        show_table("AUROC by position", ["position", "tokens", "AUROC"], rows)
+    show_table(
+        f"Ranking {summary['n_rollouts']:,} roll-outs of {summary['n_problems']:,} problems",
+        ["", "value", f"length alone ({length['prefers']})"],
+        [
+            ["AUROC, last token", summary["auroc_last"], length["auroc_last"]],
+            [
+                "AUROC, within problems",
+                with_interval(summary["auroc_within"], intervals["auroc_within"]),
+                length["auroc_within"],
+            ],
+            ["correlation with length", length["value_correlation"]],
+        ],
+    )
+    sizes = [n for n in summary["best_of_n"] if n.bit_count() == 1 or n == max(summary["best_of_n"])]
+    sizes = sizes[1:][-3:] or sizes
+    rows = [
+        [title, *(with_interval(summary[name][n], intervals[name][n]) for n in sizes)]
+        for name, title in METHODS.items()
+        if name in summary
+    ]
+    title = f"Accuracy when choosing among N, with 95% intervals. A random pick gets {summary['random_pick']:.3f}."
+    show_table(title, ["", *(f"N = {n}" for n in sizes)], rows)
+    for note in summary["notes"]:
+        log.info(note)
+
+
+def with_interval(mean: float | None, interval: list[float]) -> str:
+    return "-" if mean is None else f"{mean:.3f} ({interval[0]:.2f}-{interval[1]:.2f})"

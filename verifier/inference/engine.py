@@ -1,0 +1,95 @@
+"""Token sequences to scores, in prefix trees of a bounded size."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verifier.data.packing import common_prefix, pack, prefix_order
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import RunError
+from verifier.inference.config import ScorerConfig
+from verifier.inference.encoder import Encoded, Encoder
+from verifier.inference.scores import Score
+from verifier.models.exactness import check_length, exact_length
+from verifier.models.folders import find_model
+from verifier.models.objectives import log_odds
+from verifier.models.storage import load_model
+from verifier.models.tree import Tree
+from verifier.models.value_model import ValueModel
+
+
+class Engine:
+    def __init__(self, model: ValueModel, device: torch.device, micro_batch_tokens: int | None = None) -> None:
+        self.model, self.device = model, device
+        self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
+        self._lock = threading.Lock()
+
+    def run(self, items: Sequence[Encoded | None], token_values: bool = False) -> list[Score | None]:
+        present = [item for item in items if item]
+        scores: dict[int, Score] = {}
+        for members in micro_batches([item.ids for item in present], self.micro_batch_tokens):
+            with self._lock:  # One pass at a time keeps memory within the budget.
+                scores.update(zip(members, self._run_fitting([present[i] for i in members], token_values), strict=True))
+        in_order = (scores[i] for i in range(len(present)))
+        return [next(in_order) if item else None for item in items]
+
+    def _run_fitting(self, items: list[Encoded], token_values: bool) -> list[Score]:
+        try:
+            return self._run_tree(items, token_values)
+        except torch.OutOfMemoryError:
+            if len(items) == 1:
+                raise RunError(f"one sequence of {len(items[0].ids)} tokens does not fit in memory") from None
+        half = len(items) // 2  # Out here, the failed pass's tensors have been let go.
+        return self._run_fitting(items[:half], token_values) + self._run_fitting(items[half:], token_values)
+
+    @torch.inference_mode()
+    def _run_tree(self, items: list[Encoded], token_values: bool) -> list[Score]:
+        packed = pack([item.ids for item in items])
+        reads = [path[item.start if token_values else -1 :] for item, path in zip(items, packed.paths, strict=True)]
+        tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
+        return _as_scores(items, self.model(tree, np.concatenate(reads)), [len(read) for read in reads], token_values)
+
+
+def load_engine(name: str | Path, config: ScorerConfig, device: torch.device) -> tuple[Encoder, Engine]:
+    folder = find_model(name)
+    model = load_model(folder)
+    max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
+    check_length(model.config, max_length)
+    tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
+    encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
+    model.set_precision("fp32" if config.precision == "auto" and device.type == "cpu" else config.precision, device)
+    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens)
+
+
+def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:
+    """Indices of sequences whose tree has at most `budget` tokens, or of one that is longer by itself."""
+    batch: list[int] = []
+    size, previous = 0, np.empty(0, np.int64)
+    for i in prefix_order(sequences):
+        shared, previous = common_prefix(previous, sequences[i]), sequences[i]
+        # From half full on, a batch ends where little is shared, so that it need not end inside a group.
+        if batch and (size + len(previous) - shared > budget or (size > budget / 2 and shared < len(previous) / 4)):
+            yield batch
+            batch, size, shared = [], 0, 0
+        batch.append(i)
+        size += len(previous) - shared
+    if batch:
+        yield batch
+
+
+def _as_scores(items: list[Encoded], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:
+    logits = logits.cpu().double()  # In fp32, confident values would all round to 1.
+    if not logits.isfinite().all():
+        raise RunError("the model gave a non-finite value; --precision fp32 may help")
+    values, stops = log_odds(logits).sigmoid().tolist(), np.cumsum(counts)
+    last = logits[stops - 1]
+    if last.shape[1] == 1:
+        last = torch.cat([torch.zeros_like(last), last], dim=1)
+    return [
+        Score(values[stop - 1], tuple(classes), item.truncated, values[stop - count : stop] if token_values else None)
+        for item, stop, count, classes in zip(items, stops.tolist(), counts, last.softmax(1).tolist(), strict=True)
+    ]

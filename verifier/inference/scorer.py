@@ -1,0 +1,47 @@
+"""`Scorer`: a value model in this process."""
+
+from pathlib import Path
+
+import torch
+
+from verifier.inference.config import Overlong, Precision, ScorerConfig
+from verifier.inference.encoder import Encoder
+from verifier.inference.engine import Engine, load_engine
+from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
+
+
+class Scorer(Scoring):
+    """Scores roll-outs, computing each prefix that they share once. Several threads may call one scorer."""
+
+    def __init__(self, encoder: Encoder, engine: Engine) -> None:
+        """Use `from_pretrained`."""
+        self._encoder, self._engine = encoder, engine
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | Path,
+        *,
+        tokenizer_path: str | Path | None = None,
+        max_length: int | None = None,
+        overlong: Overlong = "refuse",
+        device: str | torch.device | None = None,
+        precision: Precision = "auto",
+        micro_batch_tokens: int | None = None,
+    ) -> "Scorer":
+        """Load a model folder, a hub name, or a run folder's best checkpoint. The options are `verifier score`'s."""
+        config = ScorerConfig(
+            tokenizer_path=str(tokenizer_path) if tokenizer_path else None,
+            max_length=max_length,
+            overlong=overlong,
+            precision=precision,
+            micro_batch_tokens=micro_batch_tokens,
+        )
+        if device is None:
+            device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+        return cls(*load_engine(path, config, torch.device(device)))
+
+    def details(
+        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
+    ) -> list[Score | None]:
+        return self._engine.run(self._encoder.encode(as_triples(prompts, completions, finished)), token_values)
