@@ -74,7 +74,7 @@ class TrainConfig(Columns):
     """The largest gradient norm; off at 0 or less."""
 
     micro_batch_tokens: int | None = None
-    """Tree tokens in one pass. By default 32,768 on a GPU and 4,096 on a CPU. It never changes the result."""
+    """Tree tokens in one pass. By default 32,768 on a GPU and 8,192 on a CPU. It never changes the result."""
     micro_batch_size: int | None = None
     """A cap on the roll-outs in one pass. It can only reduce sharing."""
     gradient_checkpointing: bool = True

@@ -27,7 +27,7 @@ from verifier.training.splits import load_splits
 @dataclass(frozen=True)
 class Inputs:
     config: TrainConfig
-    """With the defaults that depend on the model or the device filled in."""
+    """With the defaults that depend on the model filled in."""
     base: Path
     prompt_format: PromptFormat | None
     train: RollOuts
@@ -49,7 +49,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
         base, model_fingerprint = _find_base(config, checkpoint, saved)
         backbone = load_config(base)
         check_length(backbone, config.max_length)
-        filled = _fill_defaults(config, base, ranks.device)
+        filled = _fill_defaults(config, base)
         tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
         prompt_format = PromptFormat.load(base, tokenizer, config.system_prompt)
         train, validation = load_splits(filled, prompt_format, backbone.vocab_size)
@@ -85,8 +85,8 @@ def build_learner(inputs: Inputs, ranks: Ranks) -> Learner:
 
 def budget_of(learner: Learner) -> Budget:
     config = learner.config
-    assert config.micro_batch_tokens
-    return Budget(config.micro_batch_tokens, config.micro_batch_size, learner.model.pair_cost)
+    tokens = config.micro_batch_tokens or (32768 if learner.ranks.device.type == "cuda" else 8192)
+    return Budget(tokens, config.micro_batch_size, learner.model.pair_cost)
 
 
 def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | None) -> tuple[Path, str | None]:
@@ -105,7 +105,7 @@ def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | N
     return base, weights_fingerprint(base)
 
 
-def _fill_defaults(config: TrainConfig, base: Path, device: torch.device) -> TrainConfig:
+def _fill_defaults(config: TrainConfig, base: Path) -> TrainConfig:
     head = load_head(base)
     own: Any = len(head["score.2.weight"]) if head else None
     if own and config.num_labels not in (None, own):
@@ -116,5 +116,4 @@ def _fill_defaults(config: TrainConfig, base: Path, device: torch.device) -> Tra
         config,
         num_labels=own or config.num_labels or (1 if config.train_bt_model else 3),
         lora_rank=config.lora_rank or (16 if config.use_dora else None),
-        micro_batch_tokens=config.micro_batch_tokens or (32768 if device.type == "cuda" else 4096),
     )

@@ -1,0 +1,115 @@
+"""The product's training step and scorer against the baselines."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from bench.baselines import Baseline, RollOut
+from bench.measure import Contender, product_rate, race
+from verifier.console import log
+from verifier.data.packing import pack
+from verifier.data.roll_outs import RollOuts
+from verifier.data.sampler import Sampler
+from verifier.inference.config import Precision
+from verifier.inference.encoder import Encoded
+from verifier.inference.engine import Engine
+from verifier.models.exactness import head_dim
+from verifier.models.storage import load_model
+from verifier.models.value_model import ValueModel
+from verifier.ranks import Ranks
+from verifier.training.batches import Batcher, step_batches
+from verifier.training.config import TrainConfig
+from verifier.training.learner import Learner
+from verifier.training.setup import budget_of
+
+
+@dataclass(frozen=True)
+class Track:
+    """What every race of one run shares."""
+
+    device: torch.device
+    precision: Precision
+    checkpointing: bool
+    rounds: int
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-5 if self.precision == "fp32" else 0.03
+
+
+def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
+    ranks, model = Ranks(0, 1, track.device), load_model(folder, new_head=3)
+    config = TrainConfig(
+        total_batch_size=batch_size,
+        small_group_size=group_size,
+        p_dropout=0,
+        max_lr=0,
+        precision=track.precision,
+        gradient_checkpointing=track.checkpointing,
+    )
+    learner = Learner(model, config, ranks)
+    budget = budget_of(learner)
+    batcher = Batcher(data, config, budget, ranks)
+    micro_batches, baseline = step_batches(batcher), Baseline(folder, model, track.device, track.checkpointing)
+    batches = _batches(data, batch_size, group_size, track.rounds)
+
+    def tree(step: int) -> float:
+        if step:
+            return learner.step(step, micro_batches(step)).loss
+        return learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * batch_size
+
+    contenders: dict[str, Contender] = {
+        "prefix tree": tree,
+        "padded, 8 a batch, with a mask": lambda step: baseline.train_padded(batches[step], 8, mask=True),
+        "padded, 8 a batch, no mask": lambda step: baseline.train_padded(batches[step], 8, mask=False),
+        "padding-free, packed": lambda step: baseline.train_packed(batches[step], budget.tokens),
+        "each roll-out alone": lambda step: baseline.train_padded(batches[step], 1, mask=False),
+    }
+    seconds = race(f"Training: {title}", contenders, track.rounds, track.device, track.tolerance)
+    _report_rate(model, batches[1:], seconds, track.device)
+
+
+def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
+    model = load_model(folder, new_head=3)
+    model.set_precision(track.precision, track.device)
+    baseline = Baseline(folder, model, track.device)
+    for module in baseline.backbone.eval().modules():
+        if isinstance(module, torch.nn.Linear):
+            module.to(model.compute_dtype)
+    engine = Engine(model.freeze().to(track.device), track.device)
+    batches = _batches(data, batch_size, group_size, track.rounds)
+
+    def tree(number: int) -> list[float | None]:
+        return [score and score.value for score in engine.run([Encoded(x.ids, x.start) for x in batches[number]])]
+
+    contenders: dict[str, Contender] = {
+        "prefix tree": tree,
+        "one sequence at a time": lambda number: baseline.score_padded(batches[number], 1),
+        "padded, sorted by length": lambda number: baseline.score_padded(batches[number], engine.micro_batch_tokens),
+    }
+    seconds = race(f"Scoring: {title}", contenders, track.rounds, track.device, track.tolerance)
+    log.info(f"{sum(len(x.ids) for batch in batches[1:] for x in batch) / sum(seconds):,.0f} input tokens a second")
+
+
+def _batches(data: RollOuts, batch_size: int, group_size: int, rounds: int) -> list[list[RollOut]]:
+    """One roll-out to warm up on, then the trainer's own batches."""
+    sampler = Sampler(data.index["problem"][data.selected], batch_size, group_size, TrainConfig.seed)
+    chosen = [data.selected[:1], *(data.selected[sampler.batch(step)] for step in range(1, rounds + 1))]
+    starts, labels = data.index["start"], data.index["label"]
+    return [[RollOut(data.sequence(i), int(starts[i]), int(labels[i])) for i in batch] for batch in chosen]
+
+
+def _report_rate(model: ValueModel, batches: list[list[RollOut]], seconds: list[float], device: torch.device) -> None:
+    """Useful FLOPs: the layers' matrices and attention, for each distinct prefix once. Recomputation is not useful."""
+    weights = sum(p.numel() for layer in model.layers for p in layer.parameters() if p.ndim == 2)
+    per_pair = 2 * len(model.layers) * model.config.num_attention_heads * head_dim(model.config)
+    depths = np.concatenate([pack([item.ids for item in batch]).positions for batch in batches])
+    rate = 6 * (weights * len(depths) + per_pair * float((depths + 1).sum())) / sum(seconds)
+    peak = product_rate(device, model.compute_dtype)
+    saved = 1 - len(depths) / sum(len(item.ids) for batch in batches for item in batch)
+    log.info(
+        f"The tree saves {saved:.0%} of the tokens. It runs {len(depths) / sum(seconds):,.0f} a second, "
+        f"at {rate / 1e9:,.0f} GFLOP/s: {rate / peak:.0%} of the {peak / 1e9:,.0f} of a large matrix product."
+    )

@@ -1,0 +1,79 @@
+"""Seeded data in the tokens layout, and the random backbones that run it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+Row = dict[str, list[Any]]
+VOCABULARY = 1000
+
+SMALL = {
+    "hidden_size": 192,
+    "intermediate_size": 768,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+}
+QWEN2_1_5B = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+}
+
+
+def save_backbone(folder: Path, shape: dict[str, int], vocabulary: int = VOCABULARY) -> Path:
+    torch.manual_seed(0)
+    config = Qwen2Config(vocab_size=vocabulary, tie_word_embeddings=True, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def paper_rows(problems: int, shrink: int) -> list[Row]:
+    """14 traces a problem, each cut at 4 points, at the paper's mean lengths divided by `shrink`.
+
+    The paper gives only means: 14,300 tokens a sequence, 5,800 of them the roll-out's. Lengths here are
+    log-normal, and the chance of a cut grows as the square root of its position.
+    """
+    rng = np.random.default_rng(0)
+    rows = []
+    for _ in range(problems):
+        prompt, roll_ins = _tokens(rng, 128 / shrink), []
+        for _ in range(14):
+            trace = _tokens(rng, min(_log_normal(rng, 14_100, 0.45), 32_768) / shrink)
+            roll_ins += [prompt + trace[: int(cut * len(trace))] for cut in rng.random(4) ** (2 / 3)]
+        roll_outs = [_tokens(rng, min(_log_normal(rng, 6_400, 0.9), 16_384) / shrink) for _ in roll_ins]
+        rows.append(_row(rng, roll_ins, roll_outs))
+    return rows
+
+
+def rl_rows(problems: int, completion: int) -> list[Row]:
+    """Groups of 16, with a prompt four times as long as the mean completion."""
+    rng = np.random.default_rng(0)
+    return [
+        _row(
+            rng, [_tokens(rng, 4 * completion)] * 16, [_tokens(rng, n * completion) for n in rng.uniform(0.5, 1.5, 16)]
+        )
+        for _ in range(problems)
+    ]
+
+
+def unshared_rows(problems: int, length: int) -> list[Row]:
+    rng = np.random.default_rng(0)
+    return [_row(rng, [_tokens(rng, 16)], [_tokens(rng, _log_normal(rng, length, 0.5))]) for _ in range(problems)]
+
+
+def _row(rng: np.random.Generator, roll_ins: list[list[int]], roll_outs: list[list[int]]) -> Row:
+    return {"roll_in_ids": roll_ins, "roll_outs_ids": roll_outs, "labels": rng.integers(3, size=len(roll_ins)).tolist()}
+
+
+def _tokens(rng: np.random.Generator, length: float) -> list[int]:
+    return rng.integers(VOCABULARY, size=max(1, round(length))).tolist()
+
+
+def _log_normal(rng: np.random.Generator, mean: float, sigma: float) -> float:
+    return rng.lognormal(np.log(mean) - sigma**2 / 2, sigma)

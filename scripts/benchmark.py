@@ -1,0 +1,88 @@
+"""Time the prefix tree against the usual ways to train and score, on this machine's GPU or else its CPU."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import transformers
+import tyro
+from bench import workloads
+from bench.races import Track, race_scoring, race_training
+
+from verifier.console import log, start_logging
+from verifier.data.columns import Columns
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.roll_outs import RollOuts, load_roll_outs
+from verifier.data.sources import open_splits
+from verifier.data.token_table import open_token_table
+from verifier.data.writers import write_rows
+from verifier.models.folders import find_model
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Workload = Literal["paper-2", "paper-4", "paper-8", "rl", "unshared", "gsm8k", "long"]
+
+
+@dataclass(frozen=True)
+class Config:
+    workloads: tuple[Workload, ...] = ("paper-4", "rl", "unshared")
+    """paper-N has the paper's data shape, with small groups of N. gsm8k and long need --data-path."""
+    data_path: str | None = None
+    """Real roll-outs as text: short ones for gsm8k, which runs SmolLM2, and long ones for long."""
+    rounds: int = 3
+    """Timed batches for each contender."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """By default bf16 on a GPU and fp32 on a CPU."""
+    shrink: int | None = None
+    """Divides the paper's lengths. By default 1 on a GPU and 8 on a CPU."""
+
+
+def main(config: Config, scratch: Path) -> None:
+    gpu = torch.cuda.is_available()
+    device, shrink = torch.device("cuda:0" if gpu else "cpu"), config.shrink or (1 if gpu else 8)
+    track = Track(device, config.precision or ("bf16" if gpu else "fp32"), checkpointing=gpu, rounds=config.rounds)
+    shape = workloads.QWEN2_1_5B if gpu else workloads.SMALL
+    backbone = workloads.save_backbone(scratch / "backbone", shape)
+    where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
+    log.info(f"{where}, {track.precision}, torch {torch.__version__}, transformers {transformers.__version__}")
+
+    def made(name: str, rows: list[workloads.Row]) -> RollOuts:
+        write_rows(scratch / f"{name}.jsonl", lambda: rows)
+        return _load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20)
+
+    for name in config.workloads:
+        if name.startswith("paper"):
+            size = int(name.removeprefix("paper-"))
+            data = made(name, workloads.paper_rows(12, shrink))
+            race_training(f"the paper's shape, small groups of {size}", backbone, data, 16, size, track)
+        elif name == "rl":
+            race_scoring("RL groups of 16", backbone, made(name, workloads.rl_rows(16, 1024 // shrink)), 64, 16, track)
+        elif name == "unshared":
+            data = made(name, workloads.unshared_rows(256, 4096 // shrink))
+            race_training("no sharing", backbone, data, 16, 1, track)
+            race_scoring("no sharing", backbone, data, 64, 1, track)
+        elif not config.data_path:
+            raise SystemExit(f"{name} needs --data-path")
+        elif name == "gsm8k":
+            data = _load(config.data_path, PromptFormat.load(find_model(SMOLLM2)), 16384)
+            race_training("short real groups on SmolLM2", find_model(SMOLLM2), data, 8, 4, track)
+        else:
+            prompt_format = PromptFormat.load(find_model(SMOLLM2))
+            assert prompt_format
+            wide = workloads.save_backbone(scratch / "wide", shape, len(prompt_format.tokenizer))
+            data = _load(config.data_path, prompt_format, min(16384, 32768 // shrink))
+            race_training("long real answers", wide, data, 8, 4, track)
+
+
+def _load(path: str, prompt_format: PromptFormat | None, max_length: int) -> RollOuts:
+    table = open_token_table(open_splits(path)["train"], Columns(), prompt_format)
+    return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
+
+
+if __name__ == "__main__":
+    start_logging(first_rank=True, debug=False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        main(tyro.cli(Config, description=__doc__), Path(folder))
