@@ -4,5 +4,6 @@ import torch.distributed.fsdp  # noqa: F401
 import tyro  # noqa: F401
 from transformers import Qwen2Model  # noqa: F401
 
+import verifier.inference.offline
 import verifier.training.loop  # noqa: F401
 from tests import launch  # noqa: F401

@@ -18,6 +18,8 @@ COMMANDS = {
     "train": "Train a value model on labelled roll-outs.",
     "score": "Add each roll-out's value to a file of roll-outs.",
     "evaluate": "Show whether a value model picks correct answers, in a table and a report.",
+    "collect": "Make training data for your own policy and problems.",
+    "search": "Solve problems by beam search, guided by a value model.",
     "demo": "Make a tiny policy, train a value model for it and show the result, offline.",
 }
 

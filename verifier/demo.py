@@ -6,12 +6,17 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from verifier.cli import run_command
+from verifier.collect import collect
 from verifier.console import log
 from verifier.errors import RunError
 from verifier.evaluate import EvaluateConfig, evaluate
+from verifier.generation.config import CollectConfig, SearchConfig
+from verifier.search import search
 
+SAMPLING = {"grader": "exact", "temperature": 1.0, "top_p": 1.0, "max_length": 17, "concurrency": 1024}
 TRAIN_FLAGS = (
     "--num-steps 1200 --total-batch-size 256 --small-group-size 8 --max-lr 5e-4 --no-gradient-checkpointing "
     "--eval-every 600 --save-every 600"
@@ -34,23 +39,37 @@ def main(args: list[str] | None = None) -> None:
 
 def _demo(config: DemoConfig) -> None:
     from verifier.data.writers import write_rows
-    from verifier.generation.sorting import make_policy, make_problems, sample_roll_outs
+    from verifier.generation.sorting import make_policy, make_problems
 
     began, seed = time.monotonic(), config.seed
     folder = config.output_dir or Path("runs", f"demo-{seed}")
     policy, run, problems = folder / "policy", folder / "value_model", make_problems(seed)
-    if not (folder / "unseen.jsonl").exists():
+    seen, unseen = folder / "problems.jsonl", folder / "unseen_problems.jsonl"
+    train_data, test_data = folder / "roll_outs.parquet", folder / "unseen_roll_outs.parquet"
+    sampling: dict[str, Any] = SAMPLING | {"policy": str(policy), "seed": seed}
+    if not test_data.exists():
         log.info("1. Teaching a tiny Qwen2 to sort six digits, until it is right half of the time")
         make_policy(policy, problems[20_000:], seed)
-        log.info("2. Sampling and grading its roll-outs")
-        write_rows(folder / "train.jsonl", lambda: sample_roll_outs(policy, problems[:8000]))
-        write_rows(folder / "unseen.jsonl", lambda: sample_roll_outs(policy, problems[8000:8500]))
+        write_rows(seen, lambda: problems[:8000])
+        write_rows(unseen, lambda: problems[8000:8500])
+        log.info("2. Collecting its roll-outs")
+        collect(CollectConfig(data_path=str(seen), output_path=train_data, num_roll_ins=2, num_roll_outs=4, **sampling))
+        collect(
+            CollectConfig(data_path=str(unseen), output_path=test_data, num_roll_ins=0, num_roll_outs=8, **sampling)
+        )
 
     log.info("3. Training the value model on two ranks")
-    _train("--model-path", policy, "--data-path", folder / "train.jsonl", "--output-dir", run, "--seed", seed)
+    _train("--model-path", policy, "--data-path", train_data, "--output-dir", run, "--seed", seed)
     log.info("4. Testing it on problems that neither model has seen")
-    evaluate(EvaluateConfig(model_path=str(run), data_path=str(folder / "unseen.jsonl"), output_dir=folder))
-    log.info("The demo took %.0f s", time.monotonic() - began)
+    evaluate(EvaluateConfig(model_path=str(run), data_path=str(test_data), output_dir=folder))
+    log.info("5. Searching with it on the same problems")
+    beams: dict[str, Any] = {"num_blocks": 8, "beam_width": 2, "block_size": 2}
+    search(
+        SearchConfig(
+            model_path=str(run), data_path=str(unseen), output_path=folder / "search.jsonl", **beams, **sampling
+        )
+    )
+    log.info("The demo took %.0f s. Open %s", time.monotonic() - began, folder / "report.html")
 
 
 def _train(*flags: object) -> None:

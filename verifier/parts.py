@@ -1,7 +1,9 @@
-"""A long job's finished parts, kept beside its output so that a kill costs only the part in hand."""
+"""A long job's finished parts, kept beside its output so that a kill costs only the work in hand."""
 
 import json
+import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,31 +12,50 @@ from typing import Any
 import xxhash
 
 from verifier.console import log
-from verifier.files import atomic
 from verifier.ranks import Ranks
 
 
 class Parts:
-    """Numbered JSON documents. Ranks share the numbers out, so their count may change between runs."""
+    """Numbered JSON documents, in journals that only grow. Each process writes a new one, so ranks may change."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
+        self._journal = folder / f"{uuid.uuid4().hex}.journal"
+        self._places: dict[int, tuple[Path, int]] = {}
 
-    def has(self, number: int) -> bool:
-        return self._path(number).exists()
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._places
 
     def is_mine(self, number: int) -> bool:
         return number % self._ranks.size == self._ranks.rank
 
-    def write(self, number: int, content: Any) -> None:
-        with atomic(self._path(number)) as draft:
-            draft.write_text(json.dumps(content))
+    def write(self, parts: dict[int, Any]) -> None:
+        with self._journal.open("ab") as file:
+            for number, content in parts.items():
+                line = f"{number} {json.dumps(content)}\n".encode()
+                file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def scan(self) -> None:
+        """Find what all processes have written. A line that a kill cut short fails its checksum."""
+        for journal in sorted(self._folder.glob("*.journal")):
+            with journal.open("rb") as file:
+                offset = 0
+                for line in file:
+                    checksum, _, rest = line.partition(b" ")
+                    if checksum == xxhash.xxh3_64_hexdigest(rest).encode():
+                        self._places[int(rest.partition(b" ")[0])] = journal, offset
+                    offset += len(line)
 
     def read(self, number: int) -> Any:
-        return json.loads(self._path(number).read_text())
-
-    def _path(self, number: int) -> Path:
-        return self._folder / f"{number}.json"
+        journal, offset = self._places[number]
+        with journal.open("rb") as file:
+            file.seek(offset)
+            return json.loads(file.readline().split(b" ", 2)[2])
 
 
 @contextmanager
@@ -42,20 +63,18 @@ def open_parts(output: Path, identity: object, ranks: Ranks) -> Iterator[Parts]:
     """The parts of the job that `identity` describes. They are removed once the block has succeeded."""
     root = output.with_name(f"{output.name}.partial")
     folder = root / ranks.share(xxhash.xxh3_64_hexdigest(repr(identity).encode()))[0]
-
-    def begin() -> None:
-        if done := sum(1 for _ in folder.glob("[0-9]*.json")):
-            log.info("Continuing from %d finished parts in %s", done, root)
-        elif any(root.glob("*/[0-9]*.json")):
-            log.warning("%s holds work done with other input or flags, which this run cannot use", root)
-        folder.mkdir(exist_ok=True)
-
     with ranks.locked(root):
-        ranks.on_first(begin)
+        ranks.on_first(lambda: folder.mkdir(exist_ok=True))
+        parts = Parts(folder, ranks)
+        ranks.together(parts.scan)
+        if len(parts):
+            log.info("Continuing from the work kept in %s", root)
+        elif any(root.glob("*/*.journal")):
+            log.warning("%s holds work done with other input or flags, which this run cannot use", root)
         try:
-            yield Parts(folder, ranks)
+            yield parts
         except BaseException:
-            if ranks.size == 1 and not any(root.glob("*/[0-9]*.json")):
+            if ranks.size == 1 and not any(root.glob("*/*.journal")):
                 shutil.rmtree(root, ignore_errors=True)
             raise
         ranks.on_first(lambda: shutil.rmtree(root, ignore_errors=True))

@@ -61,10 +61,12 @@ def test_shared_prefixes_are_found_whatever_the_order():
     assert sorted(map(sorted, micro_batches(sequences, 100))) == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
 
 
-def test_threads_get_their_own_values(scorer):
+def test_threads_get_their_own_values(scorer, value_model):
+    alone = Scorer.from_pretrained(value_model, cache_gib=0)
     calls = [([f"q{i}"] * 3, [f"{i} {j}" * (i + 1) for j in range(3)]) for i in range(24)]
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda call: scorer.score(*call), calls)) == [scorer.score(*call) for call in calls]
+        together = list(pool.map(lambda call: scorer.score(*call), calls))
+    np.testing.assert_allclose(together, [alone.score(*call) for call in calls], atol=1e-5)
 
 
 def test_roll_outs_that_differ_only_past_the_limit_are_never_silently_tied(value_model, plain):
@@ -108,6 +110,7 @@ def test_a_non_finite_value_raises(scorer):
 def test_running_out_of_memory_splits_the_batch(scorer):
     prompts, completions = [[i] * 10 for i in range(9)], [[7]] * 9
     expected = scorer.score(prompts, completions)
+    scorer._engine.cache.clear()
 
     def small_device(_, args):
         if len(args[0]) > 25:

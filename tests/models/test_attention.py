@@ -19,14 +19,18 @@ CPU = torch.device("cpu")
 
 
 def random_tree(seed, device=CPU):
+    """With an odd seed only some of the tokens are queries."""
     rng = np.random.default_rng(seed)
     packed = pack(makers.random_sequences(rng, rng.integers(1, 25), longest=rng.choice([5, 40, 250])))
-    return Tree(packed.tokens, packed.positions, packed.ends, device), packed.paths
+    active = np.repeat(rng.random(len(packed.tokens)) < 0.5, rng.choice([1, 7, 150]))[: len(packed.tokens)]
+    active[-1] = True
+    return Tree(packed.tokens, packed.positions, packed.ends, device, active if seed % 2 else None), packed.paths
 
 
 def output_and_gradients(attend, tree, dtype=torch.float32):
     torch.manual_seed(0)
-    *qkv, grad = (torch.randn(1, len(tree), n, 16).transpose(1, 2).to(tree.device, dtype) for n in (4, 2, 2, 4))
+    queries, keys = (int(tree.active.sum()), 4), (len(tree), 2)
+    *qkv, grad = (torch.randn(1, *n, 16).transpose(1, 2).to(tree.device, dtype) for n in (queries, keys, keys, queries))
     out = attend(*(x.requires_grad_() for x in qkv), tree, 0.3)
     return dict(enumerate(x.float() for x in [out.detach(), *torch.autograd.grad(out, qkv, grad)]))
 
@@ -69,10 +73,10 @@ def install_flash_attn(monkeypatch):
 def test_the_reference_equals_causal_attention_on_each_sequence(seed):
     tree, paths = random_tree(seed)
     q, k, v = torch.randn(3, 1, 2, len(tree), 8)
-    out = reference_attention(q, k, v, tree, 8**-0.5)
+    out = reference_attention(q[:, :, tree.active], k, v, tree, 8**-0.5)
     for path in paths:
         alone = torch.nn.functional.scaled_dot_product_attention(*(x[:, :, path] for x in (q, k, v)), is_causal=True)
-        torch.testing.assert_close(out[:, :, path], alone)
+        torch.testing.assert_close(out[:, :, tree.rows[path[tree.active[path]]]], alone[:, :, tree.active[path]])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -92,7 +96,7 @@ def test_the_varlen_indices_give_the_reference(seed, install_flash_attn):
 
 def test_pytorchs_own_operator_accepts_the_call_and_has_a_backward(install_flash_attn):
     install_flash_attn(None)
-    tree = random_tree(3, torch.device("meta"))[0]
+    tree = random_tree(4, torch.device("meta"))[0]
     q, k, v = (torch.empty(1, n, len(tree), 16, device="meta", requires_grad=True) for n in (4, 2, 2))
     out = varlen_attention(q, k, v, tree, 0.3)
     assert out.shape == q.shape

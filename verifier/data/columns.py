@@ -9,6 +9,7 @@ _USUAL_NAMES = {
     "prompt": ("roll_in_ids", "prompt"),
     "completion": ("roll_outs_ids", "completions", "completion"),
     "label": ("labels", "label"),
+    "question": ("prompt", "question", "problem"),  # the prompt, in a file of problems
     "answer": ("answer",),
     "finished": (),
 }
@@ -48,7 +49,7 @@ class Columns:
         return found
 
     def _wanted(self, role: str) -> tuple[str, ...]:
-        given = getattr(self, f"{role}_key")
+        given = getattr(self, f"{role}_key", None)
         return (given,) if given else _USUAL_NAMES[role]
 
 

@@ -100,15 +100,23 @@ def typed_row(row: Row, columns: Columns) -> Row:
     if not isinstance(row, CsvRow):
         return row
     prompt, completion = columns.require("prompt", row), columns.require("completion", row)
-    keys = [columns.find(role, row) for role in ("label", "finished")] + [prompt, completion]
-    lists = {key: cell for key in keys if key and (cell := spelt_list(row[key])) is not None}
-    several = columns.steps or keys[0] in lists or completion.strip().lower().endswith("s")
-    for key, expected in ((prompt, prompt.strip().lower().endswith("ids")), (completion, several)):
-        if key in lists and not expected and not (_is_list_of(lists[key], dict) and "role" in lists[key][0]):
-            del lists[key]
-    if completion.strip().lower() in ("completions", "roll_outs_ids") and completion not in lists:
+    label, finished = columns.find("label", row), columns.find("finished", row)
+    lists = {key: cell for key in (label, finished) if key and (cell := spelt_list(row[key])) is not None}
+    name = completion.strip().lower()
+    lists[completion] = _typed_cell(row[completion], columns.steps or label in lists or name.endswith("s"))
+    if name in ("completions", "roll_outs_ids") and isinstance(lists[completion], str):
         raise UserError(f'column {completion!r} must hold a list, such as ["a", "b"]; for one text call it completion')
-    return {**row, **lists}
+    return {**row, **lists, prompt: typed_prompt(row, prompt)}
+
+
+def typed_prompt(row: Row, key: str) -> Any:
+    return _typed_cell(row[key], key.strip().lower().endswith("ids")) if isinstance(row, CsvRow) else row[key]
+
+
+def _typed_cell(cell: str, expect_list: bool) -> Any:
+    spelt = spelt_list(cell)
+    messages = spelt and isinstance(spelt[0], dict) and "role" in spelt[0]
+    return spelt if spelt is not None and (expect_list or messages) else cell
 
 
 def _join_steps(steps: Any) -> str:

@@ -51,13 +51,20 @@ class PromptFormat:
             return None
         record = json.loads((model / RECORD_FILE).read_text()) if (model / RECORD_FILE).exists() else {}
         loaded = cls(tokenizer, record if system_prompt is None else record | {"system_prompt": system_prompt})
-        for text, ids in record.get("probes", {}).items():
-            if (found := loaded.tokenize([text])[0].tolist()) != ids:
-                raise UserError(
-                    f"the tokenizer in {tokenizer_folder or model} is not the one this model was trained with: "
-                    f"it turns {text!r} into {found}, and that one gave {ids}"
-                )
+        if difference := loaded.difference_from(record):
+            raise UserError(
+                f"the tokenizer in {tokenizer_folder or model} is not the one this model was trained with: {difference}"
+            )
         return loaded
+
+    def difference_from(self, record: dict[str, Any]) -> str | None:
+        """How this tokenizer differs from the one that `record` was made with, if it does."""
+        for text, ids in record.get("probes", {}).items():
+            if (found := self.tokenize([text])[0].tolist()) != ids:
+                return f"it turns {text!r} into {found}, and that one gave {ids}"
+        if record.get("vocabulary", self.vocabulary_fingerprint) != self.vocabulary_fingerprint:
+            return "its vocabulary is another"
+        return None
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -67,11 +74,12 @@ class PromptFormat:
     def record(self) -> dict[str, Any]:
         # The last probe holds a spread of the vocabulary, so that a small one is told apart too.
         size = self._backend.get_vocab_size()
-        texts = [*PROBES, self._backend.decode(list(range(0, size, 1 + size // 32)), skip_special_tokens=False)]
+        texts = [*PROBES, self.decode(list(range(0, size, 1 + size // 32)))]
         return {
             "template": self.template,
             "system_prompt": self.system_prompt,
             "end_of_turn": self.end_of_turn,
+            "vocabulary": self.vocabulary_fingerprint,
             "probes": {text: ids.tolist() for text, ids in zip(texts, self.tokenize(texts), strict=True)},
         }
 
@@ -79,13 +87,24 @@ class PromptFormat:
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest((json.dumps(self.record) + self._backend.to_str()).encode())
 
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self._backend.get_vocab().items())).encode())
+
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        return self._backend.token_to_id(self.end_of_turn)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
     def render(self, prompt: Content, completion: Content, finished: bool = True) -> tuple[str | np.ndarray, ...]:
         """The roll-in and the roll-out as the model reads them. Ids pass through untouched."""
         roll_in = prompt if isinstance(prompt, np.ndarray) else self._render_prompt(prompt)
         if isinstance(completion, np.ndarray):
             return roll_in, completion
         text = completion if isinstance(completion, str) else self._render_reply(completion)
-        opening = roll_in if isinstance(roll_in, str) else self._backend.decode(roll_in[-4:].tolist(), False)
+        opening = roll_in if isinstance(roll_in, str) else self.decode(roll_in[-4:].tolist())
         if opening.endswith("<think>\n"):  # The template has opened the reasoning already.
             text = re.sub(r"\A<think>\n?", "", text)
         if finished and not text.rstrip().endswith(self.end_of_turn):

@@ -18,17 +18,19 @@ from verifier.data.sources import Source
 from verifier.errors import RunError, UserError
 from verifier.files import atomic
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _BATCH_SIZE = 1 << 21  # characters or ids that are tokenised and written together
+_COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
-    {
-        "roll_ins": _IDS,
-        "roll_outs": _IDS,
-        "labels": pa.list_(pa.float64()),
-        "problem": pa.uint64(),
-        "place": pa.string(),
-    }
+    [
+        ("roll_ins", _IDS),
+        ("roll_outs", _IDS),
+        ("labels", pa.list_(pa.float64())),
+        ("problem", pa.uint64()),
+        ("format", pa.string()),
+        ("place", pa.string()),
+    ]
 )
 
 
@@ -41,6 +43,8 @@ class TokenTable:
     labels: pa.ChunkedArray
     problems: np.ndarray
     """Rows with the same number here are one problem."""
+    formats: pa.ChunkedArray | None
+    """The prompt format, as JSON, in which `verifier collect` made each row."""
     place: Callable[[int], str]
     cache_key: str
 
@@ -59,14 +63,14 @@ def open_token_table(source: Source, columns: Columns, prompt_format: PromptForm
             names = [columns.require(role, schema.names) for role in ("prompt", "completion", "label")]
         if all(_holds_id_lists(schema.field(name).type) for name in names[:2]):
             table = source.table()
-            return TokenTable(
-                table[names[0]], table[names[1]], table[names[2]], np.arange(len(table)), source.place, key
-            )
+            formats = table["prompt_format"] if {*table.column_names} >= _COLLECTED else None
+            roll_ins, roll_outs, labels = (table[name] for name in names)
+            return TokenTable(roll_ins, roll_outs, labels, np.arange(len(table)), formats, source.place, key)
 
     key += prompt_format.fingerprint if prompt_format else ""
     table = cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format))
-    roll_ins, roll_outs, labels, problems, places = table.columns
-    return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy(), lambda row: places[row].as_py(), key)
+    roll_ins, roll_outs, labels, problems, formats, places = table.columns
+    return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy(), formats, lambda row: places[row].as_py(), key)
 
 
 def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBatch]]) -> pa.Table:
@@ -87,7 +91,7 @@ def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBat
 
 def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | None) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", source.name)
-    rows: list[tuple[list[float], int, str]] = []
+    rows: list[tuple[list[float], int, str | None, str]] = []
     parts: list = []
     size = 0
     with progress(None, every=10) as report:
@@ -97,7 +101,8 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
                 group = read_group(row, columns)
                 labels = read_labels(row, columns.require("label", row), len(group.completions))
                 rendered = [part for triple in group.triples for part in render(prompt_format, *triple)]
-            rows.append((labels, group.problem or number, place))
+            made_in = str(row["prompt_format"]) if row.keys() >= _COLLECTED else None
+            rows.append((labels, group.problem or number, made_in, place))
             parts += rendered
             size += sum(map(len, rendered))
             if size >= _BATCH_SIZE:
@@ -107,11 +112,10 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
     yield _record_batch(rows, tokenize(prompt_format, parts))
 
 
-def _record_batch(rows: list[tuple[list[float], int, str]], ids: list[np.ndarray]) -> pa.RecordBatch:
-    labels, problems, places = ([row[i] for row in rows] for i in range(3))
+def _record_batch(rows: list[tuple[list[float], int, str | None, str]], ids: list[np.ndarray]) -> pa.RecordBatch:
     offsets = np.cumsum([0, *(len(row[0]) for row in rows)], dtype=np.int32)
     nested = [pa.ListArray.from_arrays(offsets, pa.array(ids[i::2], _IDS.value_type)) for i in range(2)]
-    return pa.record_batch([*nested, labels, problems, places], schema=_SCHEMA)
+    return pa.record_batch([*nested, *([row[i] for row in rows] for i in range(4))], schema=_SCHEMA)
 
 
 def _holds_id_lists(kind: pa.DataType) -> bool:

@@ -1,6 +1,7 @@
 """Which roll-outs give the same answer, worked out under a time limit."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +23,12 @@ class Ballots:
         self.failures += sum(isinstance(result, Failure) for result in results)
         return [None if isinstance(result, Failure) else result for result in results]
 
-    def number(self, problems: Sequence[Sequence[str | None]]) -> list[np.ndarray]:
+    def number(self, problems: Sequence[Sequence[str | None]], by_meaning: bool = True) -> list[np.ndarray]:
         """For each problem's answers, numbers that are equal where the answers mean the same."""
         distinct = [[answer for answer in dict.fromkeys(found) if answer is not None] for found in problems]
-        merges = self._workers.map(answers.equal_to_earlier, [(own,) for own in distinct])
+        merges: list[Any] = [range(len(own)) for own in distinct]
+        if by_meaning:
+            merges = self._workers.map(answers.equal_to_earlier, [(own,) for own in distinct])
         numbered = []
         for found, own, firsts in zip(problems, distinct, merges, strict=True):
             if isinstance(firsts, Failure):  # Answers that are written alike still agree.

@@ -50,7 +50,7 @@ def estimate(per_problem: Sequence[float]) -> Estimate:
     figures, counts = np.unique(np.round(per_problem, 6), return_counts=True)
     total = len(per_problem)
     means = np.random.default_rng(0).multinomial(total, counts / total, size=1000) @ figures / total
-    mean = float(np.clip(np.mean(per_problem), 0, 1))
+    mean = round(float(np.mean(per_problem)), 12)
     low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return Estimate(mean, min(low, mean), max(high, mean), total)
 

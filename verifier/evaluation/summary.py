@@ -12,7 +12,7 @@ from verifier.evaluation.outcomes import Outcomes
 
 METHODS = {
     "best_of_n": "best by value",
-    "weighted_majority": "value-weighted vote",
+    "weighted_majority": "weighted vote",
     "majority": "majority vote",
     "best_by_length": "length alone",
     "pass_at_n": "pass@N",
@@ -127,4 +127,4 @@ def show_summary(summary: dict[str, Any]) -> None:
 
 
 def with_interval(mean: float | None, interval: list[float]) -> str:
-    return "-" if mean is None else f"{mean:.3f} ({interval[0]:.2f}-{interval[1]:.2f})"
+    return "-" if mean is None else f"{mean:.3f} ({interval[0]:.2f}, {interval[1]:.2f})"

@@ -1,6 +1,5 @@
 """The demo's task, sorting six digits, and a tiny policy that gets it right about half of the time."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +61,3 @@ def _make_tokenizer() -> Any:
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
     )
-
-
-def sample_roll_outs(folder: Path, problems: list[dict[str, str]], count: int = 8) -> Iterator[dict[str, Any]]:
-    """Rows of grouped text."""
-    policy, tokenizer = Qwen2ForCausalLM.from_pretrained(folder), _make_tokenizer()
-    for start in range(0, len(problems), 250):
-        batch = problems[start : start + 250]
-        prompts = tokenizer([f"<|user|>{problem['prompt']}<|assistant|>" for problem in batch], return_tensors="pt")
-        ids = policy.generate(**prompts, do_sample=True, top_k=0, num_return_sequences=count, max_new_tokens=DIGITS + 3)
-        texts = tokenizer.batch_decode(ids[:, DIGITS + 2 :], skip_special_tokens=True)
-        for i, problem in enumerate(batch):
-            own = texts[i * count : (i + 1) * count]
-            yield problem | {"completions": own, "labels": [int(text == problem["answer"]) for text in own]}

@@ -13,6 +13,7 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.errors import RunError
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
+from verifier.inference.prefix_cache import PrefixCache
 from verifier.inference.scores import Score
 from verifier.models.exactness import check_length, exact_length
 from verifier.models.folders import find_model
@@ -23,9 +24,12 @@ from verifier.models.value_model import ValueModel
 
 
 class Engine:
-    def __init__(self, model: ValueModel, device: torch.device, micro_batch_tokens: int | None = None) -> None:
+    def __init__(
+        self, model: ValueModel, device: torch.device, micro_batch_tokens: int | None = None, cache_gib: float = 0
+    ) -> None:
         self.model, self.device = model, device
         self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
+        self.cache = PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib else None
         self._lock = threading.Lock()
 
     def run(self, items: Sequence[Encoded | None], token_values: bool = False) -> list[Score | None]:
@@ -41,6 +45,8 @@ class Engine:
         try:
             return self._run_tree(items, token_values)
         except torch.OutOfMemoryError:
+            if self.cache:
+                self.cache.clear()
             if len(items) == 1:
                 raise RunError(f"one sequence of {len(items[0].ids)} tokens does not fit in memory") from None
         half = len(items) // 2  # Out here, the failed pass's tensors have been let go.
@@ -50,11 +56,16 @@ class Engine:
     def _run_tree(self, items: list[Encoded], token_values: bool) -> list[Score]:
         packed = pack([item.ids for item in items])
         reads = [path[item.start if token_values else -1 :] for item, path in zip(items, packed.paths, strict=True)]
-        tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
-        return _as_scores(items, self.model(tree, np.concatenate(reads)), [len(read) for read in reads], token_values)
+        if self.cache:
+            logits = self.cache.logits(packed, np.concatenate(reads))
+        else:
+            logits = self.model(Tree(packed.tokens, packed.positions, packed.ends, self.device), np.concatenate(reads))
+        return _as_scores(items, logits, [len(read) for read in reads], token_values)
 
 
-def load_engine(name: str | Path, config: ScorerConfig, device: torch.device) -> tuple[Encoder, Engine]:
+def load_engine(
+    name: str | Path, config: ScorerConfig, device: torch.device, cache_gib: float = 0
+) -> tuple[Encoder, Engine]:
     folder = find_model(name)
     model = load_model(folder)
     max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
@@ -62,7 +73,7 @@ def load_engine(name: str | Path, config: ScorerConfig, device: torch.device) ->
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
     model.set_precision("fp32" if config.precision == "auto" and device.type == "cpu" else config.precision, device)
-    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens)
+    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens, cache_gib)
 
 
 def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:

@@ -115,7 +115,7 @@ def score_file(
             for number, chunk in enumerate(job.chunks()):
                 if number == 0:
                     _warn_about(chunk[0], columns)
-                if parts.is_mine(number) and not parts.has(number):
+                if parts.is_mine(number) and number not in parts:
                     job.encode(chunk)
                 rows += len(chunk)
             if not rows:
@@ -129,10 +129,10 @@ def score_file(
             with progress(total, every=10) as report:
                 for number, chunk in enumerate(job.chunks()):
                     seen += len(chunk)
-                    if parts.is_mine(number) and parts.has(number):
+                    if parts.is_mine(number) and number in parts:
                         resumed = seen
                     elif parts.is_mine(number):
-                        parts.write(number, job.score(chunk))
+                        parts.write({number: job.score(chunk)})
                         left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
                         report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
 
@@ -140,6 +140,7 @@ def score_file(
 
         def scored_rows() -> Iterator[Row]:
             counts.clear()
+            parts.scan()
             for number, chunk in enumerate(job.chunks()):
                 part = parts.read(number)
                 counts.update(part["counts"])

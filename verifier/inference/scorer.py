@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from verifier.errors import UserError
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, load_engine
@@ -28,8 +29,14 @@ class Scorer(Scoring):
         device: str | torch.device | None = None,
         precision: Precision = "auto",
         micro_batch_tokens: int | None = None,
+        cache_gib: float = 1.0,
     ) -> "Scorer":
-        """Load a model folder, a hub name, or a run folder's best checkpoint. The options are `verifier score`'s."""
+        """Load a model folder, a hub name, or a run folder's best checkpoint.
+
+        `cache_gib` caps the keys and values that are kept between calls; the other options are `verifier score`'s.
+        """
+        if not cache_gib >= 0:
+            raise UserError("cache_gib must not be negative")
         config = ScorerConfig(
             tokenizer_path=str(tokenizer_path) if tokenizer_path else None,
             max_length=max_length,
@@ -39,7 +46,7 @@ class Scorer(Scoring):
         )
         if device is None:
             device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-        return cls(*load_engine(path, config, torch.device(device)))
+        return cls(*load_engine(path, config, torch.device(device), cache_gib))
 
     def details(
         self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False

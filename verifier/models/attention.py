@@ -1,6 +1,6 @@
 """Attention over a prefix tree: the reference, and the choice of kernel that transformers calls into.
 
-Every path takes q [1, heads, tokens, dim] with k and v [1, kv heads, tokens, dim], and returns q's shape.
+Every path takes q [1, heads, queries, dim] with k and v [1, kv heads, tokens, dim], and returns q's shape.
 """
 
 from typing import Any
@@ -39,6 +39,8 @@ def _tree_attention(
     if tree is None or attention_mask is not None or any(extras.get(x) is not None for x in ("softcap", "s_aux")):
         raise UserError(f"{type(module).__name__} adds a mask, a cap or sinks of its own")
     q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast the rotary embedding leaves these in fp32.
+    if tree.recall:
+        k, v = tree.recall(k, v)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     if has_flash_kernel(q.device, q.dtype):
         out = varlen_attention(q, k, v, tree, scale, dropout)

@@ -32,7 +32,7 @@ class _Blockwise(torch.autograd.Function):
             part, part_lse = _forward(
                 q[rows], k[keys], v[keys], 0.0, block.causal, attn_mask=_bias(block, q.dtype), scale=scale
             )
-            if block.queries == block.keys:
+            if block.diagonal:
                 out[rows], lse[rows] = part, part_lse
             else:
                 share = torch.sigmoid(part_lse - lse[rows])  # of the softmax mass so far, what this block holds
@@ -47,14 +47,11 @@ class _Blockwise(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Given the merged output and log-sum-exp, the kernel returns a block's exact part of each gradient.
         q, k, v, out, lse = ctx.saved_tensors
-        totals = [torch.empty_like(x, dtype=lse.dtype) for x in (q, k, v)]
+        totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
         for block in ctx.blocks:
             rows, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
             operands = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
             parts = _backward(*operands, 0.0, block.causal, attn_mask=_bias(block, q.dtype), scale=ctx.scale)
             for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
-                if block.queries == block.keys:
-                    total[where] = part
-                else:
-                    total[where].add_(part)
+                total[where].add_(part)
         return *(total.to(q.dtype) for total in totals), None, None

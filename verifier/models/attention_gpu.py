@@ -32,7 +32,7 @@ def flash_attn_package() -> Callable[..., Tensor] | None:
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, dropout: float = 0.0) -> Tensor:
     key_index, *lengths = tree.varlen
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))  # [tokens, heads, dim]
-    if len(key_index) > len(tree):
+    if not len(q) == len(key_index) == len(tree):  # Otherwise the keys are in order already.
         k, v = k.index_select(0, key_index), v.index_select(0, key_index)
     operands = q.contiguous(), k.contiguous(), v.contiguous()
     if package := flash_attn_package():

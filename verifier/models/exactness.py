@@ -22,6 +22,10 @@ def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
+def kv_heads(config: Any) -> int:
+    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+
+
 def exact_length(config: Any) -> tuple[float, str]:
     """The longest sequence that the tree serves exactly, and what sets that limit."""
     limits = [(float("inf"), "nothing")]
@@ -75,14 +79,11 @@ def check_backbone(backbone: Any) -> None:
 
 def check_flash_kernel(config: Any, device: torch.device) -> None:
     """Hold the GPU kernel's output and gradients to the reference, at this backbone's head shape."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    dim = head_dim(config)
+    heads, groups, dim = config.num_attention_heads, kv_heads(config), head_dim(config)
     tree = forked_tree(device, vocabulary=1, length=75)
     generator = torch.Generator(device).manual_seed(0)
     *qkv, grad = (
-        torch.randn(1, n, len(tree), dim, device=device, generator=generator)
-        for n in (heads, kv_heads, kv_heads, heads)
+        torch.randn(1, n, len(tree), dim, device=device, generator=generator) for n in (heads, groups, groups, heads)
     )
     results = []
     for attend, dtype in ((varlen_attention, torch.bfloat16), (reference_attention, torch.float32)):

@@ -1,5 +1,6 @@
 """A packed prefix tree as the model sees it, and the index arithmetic that each attention kernel needs."""
 
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,12 +12,16 @@ from torch import Tensor
 TILE = 128
 """Neighbouring segments that fit in this many tokens share one masked call, as a call has a fixed cost."""
 
+Recall = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Called once a layer: from the keys and values of the tokens being computed, to those of the whole tree."""
+
 
 class Block(NamedTuple):
     """A rectangle of the attention matrix. Without `causal` or a `mask`, each query sees each key."""
 
     queries: slice
     keys: slice
+    diagonal: bool = False
     causal: bool = False
     mask: Tensor | None = None
 
@@ -34,11 +39,23 @@ class Varlen(NamedTuple):
 class Tree:
     """Tokens in depth-first order. Token j's subtree is [j, ends[j]), so i attends to j if j <= i < ends[j].
 
-    A segment is a run of tokens in which each is the child of the one before.
+    Every token is a key. `active` marks those that are queries too: all, unless some are recalled from a cache.
     """
 
-    def __init__(self, tokens: np.ndarray, positions: np.ndarray, ends: np.ndarray, device: torch.device) -> None:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        ends: np.ndarray,
+        device: torch.device,
+        active: np.ndarray | None = None,
+        recall: Recall | None = None,
+    ) -> None:
         self.tokens, self.positions, self.ends, self.device = tokens, positions, ends, device
+        self.active = np.ones(len(tokens), bool) if active is None else active
+        self.recall = recall
+        self.rows = np.concatenate([[0], np.cumsum(self.active)])
+        """For each token, how many queries come before it."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -50,43 +67,44 @@ class Tree:
 
     def visible(self, start: int, stop: int) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""
-        index = torch.arange(start, stop, device=self.device)
-        return (index <= index[:, None]) & (index[:, None] < self.to_device(self.ends[start:stop]))
+        keys = torch.arange(start, stop, device=self.device)
+        queries = self.to_device(start + np.flatnonzero(self.active[start:stop]))[:, None]
+        return (keys <= queries) & (queries < self.to_device(self.ends[start:stop]))
 
     @cached_property
     def segments(self) -> list[tuple[int, int]]:
-        starts = np.flatnonzero(np.diff(self.positions) != 1) + 1
+        """Runs of tokens in which each is the child of the one before, and all are active or none is."""
+        starts = np.flatnonzero((np.diff(self.positions) != 1) | np.diff(self.active)) + 1
         return list(pairwise([0, *starts.tolist(), len(self)]))
 
     @cached_property
     def blocks(self) -> list[Block]:
         """Rectangles that cover every visible pair once. Those on the diagonal come first."""
-        tiles: list[Block] = []
+        tiles: list[tuple[int, int, bool]] = []
         for start, stop in self.segments:
-            if tiles and stop - tiles[-1].keys.start <= TILE:
-                span = slice(tiles.pop().keys.start, stop)
-                tiles.append(Block(span, span))
-            else:
-                tiles.append(Block(slice(start, stop), slice(start, stop), causal=True))
+            joins = bool(tiles) and stop - tiles[-1][0] <= TILE
+            tiles.append((tiles.pop()[0] if joins else start, stop, not joins))
 
         diagonal, below = [], []
-        for tile in tiles:
-            start, stop = tile.keys.start, tile.keys.stop
-            diagonal.append(tile if tile.causal else tile._replace(mask=self.visible(start, stop)))
+        for start, stop, one_segment in tiles:
+            mask = None if one_segment else self.visible(start, stop)
+            diagonal.append(Block(self._queries(start, stop), slice(start, stop), True, one_segment, mask))
             # Subtrees are contiguous, so keys with the same end are seen by one slice of the later queries.
             cuts = np.flatnonzero(np.diff(self.ends[start:stop])) + start + 1
             for first, last in pairwise([start, *cuts.tolist(), stop]):
                 if self.ends[first] > stop:
-                    below.append(Block(slice(stop, int(self.ends[first])), slice(first, last)))
-        return diagonal + below
+                    below.append(Block(self._queries(stop, self.ends[first]), slice(first, last)))
+        return [block for block in diagonal + below if block.queries.stop > block.queries.start]
 
     @cached_property
     def varlen(self) -> Varlen:
-        paths = [np.empty(0, np.int64)]
+        path, paths, query_counts = np.empty(0, np.int64), [], [0]
         for start, stop in self.segments:
-            paths.append(np.concatenate([paths[-1][: self.positions[start]], np.arange(start, stop)]))
-        query_counts = [0] + [stop - start for start, stop in self.segments]
-        key_counts = [len(path) for path in paths]
+            path = np.concatenate([path[: self.positions[start]], np.arange(start, stop)])
+            if self.active[start]:
+                paths.append(path)
+                query_counts.append(stop - start)
+        key_counts = [0, *map(len, paths)]
         return Varlen(
             self.to_device(np.concatenate(paths)),
             self.to_device(np.cumsum(query_counts, dtype=np.int32)),
@@ -94,3 +112,6 @@ class Tree:
             max(query_counts),
             max(key_counts),
         )
+
+    def _queries(self, start: int, stop: int) -> slice:
+        return slice(int(self.rows[start]), int(self.rows[stop]))

@@ -35,8 +35,9 @@ class ValueModel(nn.Module):
         self.eval()
 
     def forward(self, tree: Tree, read: np.ndarray, dropout: float = 0.0, seed: int = 0) -> Tensor:
-        """Logits [len(read), labels] in fp32, at the tokens whose indices are in `read`."""
-        tokens, positions, index = (tree.to_device(x) for x in (tree.tokens, tree.positions, read))
+        """Logits [len(read), labels] in fp32, at the active tokens whose indices are in `read`."""
+        arrays = tree.tokens[tree.active], tree.positions[tree.active], tree.rows[read]
+        tokens, positions, index = map(tree.to_device, arrays)
         with torch.autocast(tree.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
             output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree=tree)
             hidden = output.last_hidden_state[0].index_select(0, index)

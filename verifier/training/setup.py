@@ -21,7 +21,7 @@ from verifier.training.changes import check_changes
 from verifier.training.checkpoints import RunState
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
-from verifier.training.splits import load_splits
+from verifier.training.splits import format_of_data, load_splits
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
         tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
         prompt_format = PromptFormat.load(base, tokenizer, config.system_prompt)
         train, validation = load_splits(filled, prompt_format, backbone.vocab_size)
+        prompt_format = format_of_data([train, validation or train], prompt_format, config)
         fingerprints = {
             "model": model_fingerprint,
             "prompt format": prompt_format and json.dumps(prompt_format.record),

@@ -1,5 +1,7 @@
 """Which roll-outs a run trains on, and which it validates on."""
 
+import json
+
 import numpy as np
 
 from verifier.console import log
@@ -38,6 +40,28 @@ def load_splits(
     if seen := np.isin(validation.index["digest"][validation.selected], train.index["digest"]).sum():
         log.warning("%d validation roll-outs are in the training data too, which flatters the figures", seen)
     return train, validation
+
+
+def format_of_data(
+    splits: list[RollOuts], prompt_format: PromptFormat | None, config: TrainConfig
+) -> PromptFormat | None:
+    """Collected ids were rendered in the policy's format, so that is the one that the checkpoint must record."""
+    columns = [data.table.formats for data in splits if data.table.formats is not None]
+    found = {text for column in columns for text in column.drop_null().unique().to_pylist()}
+    if not found or not prompt_format:
+        return prompt_format
+    if len(found) > 1:
+        raise UserError(f"the data was collected with {len(found)} tokenizers or prompt formats, and a model has one")
+    try:
+        record = json.loads(found.pop())
+        difference, collected = prompt_format.difference_from(record), PromptFormat(prompt_format.tokenizer, record)
+    except (ValueError, AttributeError, TypeError) as error:
+        raise UserError(f"{config.data_path}: column 'prompt_format' is not as verifier collect wrote it") from error
+    if difference:
+        raise UserError(f"the model's tokenizer is not the one that the data was collected with: {difference}")
+    if config.system_prompt not in (None, collected.system_prompt):
+        raise UserError("--system-prompt is not the one that the data was collected with")
+    return collected
 
 
 def _hold_out(data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:

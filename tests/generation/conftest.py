@@ -1,0 +1,66 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests import makers
+from verifier.generation import server_policy, sorting
+
+
+@pytest.fixture(scope="session")
+def sorter(tmp_path_factory):
+    """The demo's policy, and a few of its problems."""
+    folder, problems = tmp_path_factory.mktemp("sorter"), sorting.make_problems(0)
+    sorting.make_policy(folder / "policy", problems[100:], seed=0, accuracy=0.3)
+    data = makers.write_jsonl(folder / "problems.jsonl", problems[:12])
+    return {"policy": folder / "policy", "data_path": data, "grader": "exact", "temperature": 1.0, "max_length": 17}
+
+
+class Completions(BaseHTTPRequestHandler):
+    """Always continues with "é 42", in the manner of the server's `kind`."""
+
+    def do_GET(self):
+        self.answer({"data": [{"id": "the-model"}]})
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.bodies.append(body | {"key": self.headers["Authorization"]})
+            status = server.statuses.pop(0) if server.statuses else 200
+            server.busy += 1
+            server.busiest = max(server.busy, server.busiest)
+        threading.Event().wait(1 if status == "hang" else 0.005)
+        with server.lock:
+            server.busy -= 1
+        is_text = isinstance(body["prompt"], str)
+        if status != 200 or (server.kind == "transformers" and (not is_text or "return_token_ids" in body)):
+            return self.answer({"error": "no"}, 422 if status in (200, "hang") else status)
+        ids = server.tokenizer.encode("é 42<end>")[: body["max_tokens"]]
+        choice = {"text": server.tokenizer.decode(ids, skip_special_tokens=True)}
+        choice["finish_reason"] = "stop" if ids[-1] == makers.END else "length"
+        if server.kind == "vllm" and body.get("return_token_ids"):
+            choice["token_ids"] = ids
+        prompt = server.tokenizer.encode(body["prompt"]) if is_text else body["prompt"]
+        return self.answer({"choices": [choice], "usage": {"prompt_tokens": len(prompt)}})
+
+    def answer(self, content, status=200):
+        body = json.dumps(content).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mock_server(monkeypatch):
+    monkeypatch.setattr(server_policy, "FIRST_WAIT", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
+        server.url, server.kind, server.tokenizer = f"http://127.0.0.1:{server.server_port}", "vllm", makers.tokenizer()
+        server.bodies, server.statuses, server.lock, server.busy, server.busiest = [], [], threading.Lock(), 0, 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,166 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import transformers
+
+from tests import launch, makers
+from tests.makers import read_jsonl
+from verifier.generation import collection, server_policy
+from verifier.generation.collection import cut_points
+
+
+@pytest.fixture
+def settings(sorter, tmp_path):
+    return sorter | {"output_path": tmp_path / "out.jsonl", "num_roll_ins": 2, "num_roll_outs": 3, "concurrency": 4}
+
+
+def collect(**settings):
+    launch.command("collect", **settings)
+    return read_jsonl(settings["output_path"])
+
+
+def test_a_cuts_chance_grows_as_the_square_root_of_its_position():
+    rng = np.random.default_rng(0)
+    cuts = np.array([cut_points(1000, 1, rng)[0] for _ in range(4000)])
+    assert [(cuts <= x).mean() for x in (250, 500, 750)] == pytest.approx([0.25**1.5, 0.5**1.5, 0.75**1.5], abs=0.02)
+    assert (cut_points(5, 4, rng), cut_points(2, 2, rng), cut_points(1, 2, rng)) == ([1, 2, 3, 4], [1, 1], [0, 0])
+
+
+def test_rows_hold_nested_roll_ins_with_true_labels(settings):
+    rows = collect(**settings)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(settings["policy"])
+    assert [{"prompt": row["prompt"], "answer": row["answer"]} for row in rows] == read_jsonl(settings["data_path"])
+    for row in rows:
+        assert len(row["labels"]) == 6
+        for shorter, longer in ((0, 1), (1, 2), (3, 4), (4, 5)):
+            assert row["roll_in_ids"][longer][: len(row["roll_in_ids"][shorter])] == row["roll_in_ids"][shorter]
+        for roll_in, roll_out, label in makers.triples([row]):
+            text = tokenizer.decode(roll_in + roll_out)
+            assert len(roll_in) > 8 and text.startswith(f"<|user|>{row['prompt']}<|assistant|>")
+            assert label == (text.endswith(f"|>{row['answer']}<|end|>") if text.endswith("<|end|>") else 2)
+    assert {0, 1} <= {label for row in rows for label in row["labels"]}
+    assert collect(**settings, seed=1) != rows
+
+
+def test_a_roll_out_that_reaches_the_limit_is_unfinished(settings):
+    triples = makers.triples(collect(**settings | {"max_length": 11, "num_roll_ins": 0}))
+    assert {(len(roll_in), len(roll_out), label) for roll_in, roll_out, label in triples} == {(8, 3, 2)}
+
+
+def test_problems_with_no_correct_roll_out_can_be_dropped(settings):
+    settings |= {"num_roll_ins": 0, "num_roll_outs": 1}
+    rows = collect(**settings)
+    assert rows != collect(**settings, drop_all_failed=True) == [row for row in rows if 1 in row["labels"]]
+
+
+def test_roll_in_policies_take_turns_and_must_share_the_tokenizer(settings, tmp_path, lm, capsys):
+    ones = transformers.AutoModelForCausalLM.from_pretrained(settings["policy"])
+    ones.lm_head.weight.data.zero_()  # Greedy decoding then always gives token 0.
+    ones.save_pretrained(tmp_path / "zeros")
+    rows = collect(**settings | {"temperature": 0}, roll_in_policies=(settings["policy"], tmp_path / "zeros"))
+    assert all([set(ids[8:]) == {0} for ids in row["roll_in_ids"]] == [False] * 3 + [True] * 3 for row in rows)
+    with pytest.raises(SystemExit, match="2"):
+        collect(**settings, roll_in_policies=(lm,))
+    assert "another tokenizer" in capsys.readouterr().err
+
+
+def test_a_grader_that_hangs_or_raises_gives_no_label(settings, tmp_path, capsys):
+    rows = [{"question": "123456", "answer": answer} for answer in ("123456", "7", "8")]
+    changes = {"data_path": makers.write_jsonl(tmp_path / "p.jsonl", rows), "num_roll_ins": 0, "temperature": 0}
+    out = collect(**settings | changes | {"grader": "tests.generation.graders:moody", "grader_timeout": 0.5})
+    assert [row["answer"] for row in out] == ["123456"]
+    assert "failed on 6 roll-outs, which are left out" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="1"):
+        collect(**settings | {"grader": "tests.generation.graders:silent"})
+    assert "label None" in capsys.readouterr().err
+
+
+def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings, tmp_path, monkeypatch):
+    expected = collect(**settings | {"output_path": tmp_path / "whole.jsonl"})
+    solve, solved = collection.Collector.solve, []
+
+    def failing(self, problems):
+        if len(solved) == 4:
+            raise KeyboardInterrupt
+        solved.extend(problem.number for problem in problems)
+        return solve(self, problems)
+
+    monkeypatch.setattr(collection.Collector, "solve", failing)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            collect(**settings)
+        last, solved[:] = list(solved), []
+    assert last == [4, 5, 6, 7]
+    journal = next(tmp_path.glob("out.jsonl.partial/*/*.journal"))
+    journal.write_bytes(journal.read_bytes()[:-9])  # as a kill in mid-write leaves it
+    process = launch.torchrun("collect", *launch.on_loopback(2), **settings)
+    output = process.communicate(timeout=180)[0]
+    assert process.returncode == 0, output
+    assert read_jsonl(settings["output_path"]) == expected
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_train_carries_the_datas_format_and_refuses_another_tokenizer(settings, tmp_path, lm, capsys, name):
+    launch.command("collect", **settings | {"output_path": tmp_path / name, "max_length": 40, "system_prompt": "12"})
+    flags = {"data_path": tmp_path / name, "num_steps": 1, "output_dir": tmp_path / "run"}
+    with pytest.raises(SystemExit, match="2"):
+        launch.command("train", model_path=lm, **flags)
+    assert "not the one that the data was collected with" in capsys.readouterr().err
+    launch.command("train", model_path=settings["policy"], **flags)
+    assert json.loads((tmp_path / "run/model_1/prompt_format.json").read_text())["system_prompt"] == "12"
+
+
+def test_a_real_server_that_is_killed_gives_a_clear_error_and_a_second_run_finishes(lm, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(server_policy, "FIRST_WAIT", 0.01)
+    port, rows = launch.free_port(), [{"prompt": f"q{i}", "answer": "1"} for i in range(30)]
+    settings = {"policy": f"http://127.0.0.1:{port}#{lm}", "data_path": makers.write_jsonl(tmp_path / "p.jsonl", rows)}
+    settings |= {
+        "output_path": tmp_path / "out.jsonl",
+        "num_roll_ins": 1,
+        "num_roll_outs": 2,
+        "max_length": 24,
+        "concurrency": 1,
+    }
+
+    def is_up():
+        try:
+            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def serve(work):
+        words = [
+            Path(sys.executable).with_name("transformers"),
+            "serve",
+            lm,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
+        with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+            try:
+                launch.wait_until(is_up)
+                return work(server)
+            finally:
+                server.kill()
+
+    def killed(server):
+        with ThreadPoolExecutor(1) as thread, pytest.raises(SystemExit, match="1"):
+            thread.submit(
+                lambda: (launch.wait_until(lambda: any(tmp_path.glob("*.partial/*/*.journal"))), server.kill())
+            )
+            collect(**settings)
+
+    serve(killed)
+    assert "run the same command again" in capsys.readouterr().err and not settings["output_path"].exists()
+    out = serve(lambda _: collect(**settings))
+    assert [(row["prompt"], len(row["labels"])) for row in out] == [(row["prompt"], 2) for row in rows]
+    assert all(len(a) + len(b) <= 24 and (label == 2) != (b[-1] == makers.END) for a, b, label in makers.triples(out))
+    assert "Continuing from" in capsys.readouterr().out

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests import makers
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import RunError, UserError
+from verifier.generation.config import GenerationConfig
+from verifier.generation.local_policy import sample
+from verifier.generation.policies import open_policy
+from verifier.generation.policy import Continuation, Request
+
+REPLY = makers.tokenizer().encode("é 42<end>")
+
+
+def policy(name, **settings):
+    config = GenerationConfig(policy=str(name), data_path="", output_path=None, **settings)
+    return open_policy(str(name), PromptFormat(makers.tokenizer(), {}), config, torch.device("cpu"))
+
+
+def test_sampling_follows_the_tempered_nucleus():
+    logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log().expand(1000, 4)
+    draws = (torch.arange(1000, dtype=torch.float64) + 0.5) / 1000
+    assert sample(logits, draws, 1, 1).bincount().tolist() == [100, 500, 300, 100]
+    assert sample(logits, draws, 1, 0.7).bincount(minlength=4).tolist() == [0, 625, 375, 0]
+    assert sample(logits, draws, 0.5, 1).bincount().tolist() == pytest.approx([28, 694, 250, 28], abs=1)
+
+
+def test_a_padded_batch_decodes_as_each_prompt_does_alone(lm):
+    requests = [Request([7] * length, 1, 3 + length, (0,)) for length in (9, 1, 4)]
+    model = transformers.AutoModelForCausalLM.from_pretrained(lm)
+    with policy(lm, temperature=0) as greedy:
+        for request, (made,) in zip(requests, greedy.generate(requests), strict=True):
+            alone = model.generate(torch.tensor([request.ids]), max_new_tokens=request.max_tokens, do_sample=False)
+            assert made.ids == alone[0, len(request.ids) :].tolist()
+
+
+def test_samples_follow_their_key_and_not_the_batch(lm):
+    requests = [Request([7] * (1 + i % 3), 6, 60, (i,)) for i in range(6)]
+    with policy(lm, concurrency=5, top_p=1) as small, policy(lm, top_p=1) as large:
+        made = large.generate(requests)
+        assert small.generate(requests[::-1]) == made[::-1]
+    every = [one for own in made for one in own]
+    assert len({tuple(one.ids) for one in every}) == 36
+    assert {one.ended for one in every} == {True, False}
+    assert all(one.ids.index(makers.END) == len(one.ids) - 1 if one.ended else len(one.ids) == 60 for one in every)
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp", "transformers"])
+def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    mock_server.kind = kind
+    with policy(mock_server.url + "/v1/", concurrency=3) as served:
+        whole, cut = served.generate([Request([0, 9], 10, 50, (1,)), Request([0, 9], 1, 4, (2,))])
+    assert whole == [Continuation(REPLY, ended=True)] * 10
+    assert cut == [Continuation(REPLY[:4], ended=False)]
+    sent = mock_server.bodies[-11:]
+    assert {type(body["prompt"]) for body in sent} == {str if kind == "transformers" else list}
+    assert {(body["model"], body["key"]) for body in sent} == {("the-model", "Bearer secret")}
+    assert len({body["seed"] for body in sent}) == 11
+    assert 1 < mock_server.busiest <= 3
+
+
+def test_passing_faults_are_retried_and_lasting_ones_are_named(mock_server):
+    request = [Request([9], 1, 50, (1,))]
+    with policy(mock_server.url, request_timeout=0.3) as served:
+        mock_server.statuses = [503, 429, "hang"]
+        assert served.generate(request) == [[Continuation(REPLY, ended=True)]]
+        for statuses, kind, message in [
+            ([500] * 6, RunError, "6 times"),
+            ([400], RunError, "400"),
+            ([401], UserError, "API_KEY"),
+        ]:
+            mock_server.statuses = statuses
+            with pytest.raises(kind, match=message):
+                served.generate(request)
+            assert not mock_server.statuses
+
+
+def test_a_server_with_another_tokenizer_is_refused(mock_server):
+    mock_server.tokenizer = makers.tokenizer(split=True)
+    with pytest.raises(UserError, match="--tokenizer-path"):
+        policy(mock_server.url)
+
+
+def test_seeds_differ_between_keys_that_differ_by_a_trailing_zero():
+    assert not np.intersect1d(Request([], 4, 1, (1, 2)).seeds, Request([], 4, 1, (1, 2, 0)).seeds).size

@@ -1,0 +1,20 @@
+"""`verifier collect`, or `torchrun -m verifier.collect`."""
+
+from verifier.cli import run_command
+from verifier.generation.config import CollectConfig
+
+
+def main(args: list[str] | None = None) -> None:
+    run_command("collect", CollectConfig, collect, args)
+
+
+def collect(config: CollectConfig) -> None:
+    from verifier.generation import collection
+    from verifier.ranks import join_ranks
+
+    with join_ranks() as ranks:
+        collection.collect(config, ranks)
+
+
+if __name__ == "__main__":
+    main()

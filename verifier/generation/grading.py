@@ -1,0 +1,60 @@
+"""Labels for roll-outs. A grader that hangs or raises gives no label, and is counted."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from verifier.data.content import UNFINISHED, as_label
+from verifier.errors import RunError, UserError
+from verifier.evaluation import answers
+from verifier.workers import Failure, Workers
+
+FAILURES_BEFORE_GIVING_UP = 16
+
+
+class Grader:
+    def __init__(self, name: str, timeout: float) -> None:
+        _function(name)
+        self._name, self._successes, self._failures = name, 0, 0
+        self.workers = Workers(timeout, partial(_warm_up, name))
+
+    def grade(self, items: Sequence[tuple[str | None, Any]]) -> list[float | Failure]:
+        """For each (completion, gold answer), its label. A completion of None is unfinished."""
+        distinct = {(text, repr(gold)): (self._name, text, gold) for text, gold in items if text is not None}
+        grades = dict(zip(distinct, self.workers.map(_grade, distinct.values()), strict=True))
+        failures = [grade for grade in grades.values() if isinstance(grade, Failure)]
+        self._failures += len(failures)
+        self._successes += len(grades) - len(failures)
+        if failures and not self._successes and self._failures >= FAILURES_BEFORE_GIVING_UP:
+            raise RunError(f"the grader has failed on all {self._failures} roll-outs so far: {failures[0].reason}")
+        return [UNFINISHED if text is None else grades[text, repr(gold)] for text, gold in items]
+
+
+def exact_match(completion: str, answer: Any) -> bool:
+    return completion.strip() == str(answer).strip()
+
+
+@cache
+def _function(name: str) -> Callable[[str, Any], Any]:
+    if name in ("math", "exact"):
+        return answers.is_correct if name == "math" else exact_match
+    module, _, function = name.partition(":")
+    if not function:
+        raise UserError(f"--grader is math, exact or module:function, and not {name}")
+    sys.path.append(str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module.removesuffix(".py")), function)
+    except Exception as error:
+        raise UserError(f"--grader {name} does not load: {type(error).__name__}: {error}") from error
+
+
+def _warm_up(name: str) -> None:
+    _function(name)
+    answers.warm_up()
+
+
+def _grade(name: str, completion: str, answer: Any) -> float:
+    return as_label(_function(name)(completion, answer))

@@ -1,0 +1,94 @@
+"""A policy in this process, through transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import RunError, UserError
+from verifier.generation.config import GenerationConfig
+from verifier.generation.policy import Continuation, Request
+from verifier.models.attention_gpu import has_flash_kernel
+from verifier.models.folders import weights_fingerprint
+from verifier.models.storage import load_config, load_head
+
+
+class LocalPolicy:
+    overlap = 1
+
+    def __init__(
+        self, folder: Path, prompt_format: PromptFormat, config: GenerationConfig, device: torch.device
+    ) -> None:
+        if load_head(folder):
+            raise UserError(f"{folder} is a value model, and a policy must be a language model")
+        dtype = torch.bfloat16 if has_flash_kernel(device, torch.bfloat16) else torch.float32
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, config=load_config(folder), dtype=dtype, use_safetensors=True, trust_remote_code=False
+        ).to(device)
+        own = self._model.generation_config.eos_token_id
+        self._stops = {*(own if isinstance(own, list) else [own]), prompt_format.end_of_turn_id} - {None}
+        # The model's own penalties and cut-offs would change what is sampled, unseen.
+        self._model.generation_config = transformers.GenerationConfig(
+            eos_token_id=sorted(self._stops) or None, pad_token_id=0
+        )
+        self._config, self.identity = config, weights_fingerprint(folder)
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Continuation]]:
+        rows = [(request, seed) for request in requests for seed in request.seeds]
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i][0].ids))  # so that little is padding
+        made: dict[int, Continuation] = {}
+        for start in range(0, len(order), self._config.concurrency):
+            batch = order[start : start + self._config.concurrency]
+            try:
+                made.update(zip(batch, self._generate([rows[i] for i in batch]), strict=True))
+            except torch.OutOfMemoryError:
+                raise RunError("the policy ran out of memory: run again with a lower --concurrency") from None
+        in_order = (made[i] for i in range(len(rows)))
+        return [[next(in_order) for _ in range(request.n)] for request in requests]
+
+    def close(self) -> None:
+        pass
+
+    def _generate(self, rows: list[tuple[Request, int]]) -> list[Continuation]:
+        device, width = self._model.device, max(len(request.ids) for request, _ in rows)
+        ids = torch.tensor([[-1] * (width - len(request.ids)) + request.ids for request, _ in rows], device=device)
+        limits = torch.tensor([request.max_tokens for request, _ in rows], device=device)
+        longest = int(limits.max())
+        draws = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for _, seed in rows])).to(device)
+
+        def choose(so_far: Tensor, logits: Tensor) -> Tensor:
+            tokens = sample(logits, draws[:, so_far.shape[1] - width], self._config.temperature, self._config.top_p)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        output = self._model.generate(
+            ids.clamp_min(0),
+            attention_mask=(ids >= 0).long(),
+            max_new_tokens=longest,
+            do_sample=False,
+            logits_processor=[choose],
+            stopping_criteria=[lambda so_far, *_, **__: so_far.shape[1] - width >= limits],
+        )
+        continuations = []
+        for (request, _), tokens in zip(rows, output[:, width:].tolist(), strict=True):
+            tokens = tokens[: request.max_tokens]
+            end = next((i + 1 for i, token in enumerate(tokens) if token in self._stops), None)
+            continuations.append(Continuation(tokens[:end], ended=end is not None))
+        return continuations
+
+
+def sample(logits: Tensor, draws: Tensor, temperature: float, top_p: float) -> Tensor:
+    """For each row, the token at which the cumulative probability passes that row's own uniform draw."""
+    if temperature == 0:
+        return logits.argmax(1)
+    probabilities = (logits.double() / temperature).softmax(1)
+    if top_p < 1:
+        descending = probabilities.sort(dim=1, descending=True).values
+        last = (descending.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
+        probabilities = probabilities * (probabilities >= descending.gather(1, last))
+    cumulative = probabilities.cumsum(1)  # In the order of ids, which rounding cannot change.
+    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -1,0 +1,43 @@
+"""From what the user typed to a policy, and to the prompt format that goes with it."""
+
+from contextlib import closing
+
+import torch
+
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import UserError
+from verifier.generation.config import GenerationConfig
+from verifier.generation.local_policy import LocalPolicy
+from verifier.generation.policy import Policy
+from verifier.generation.server_policy import Server, ServerPolicy
+from verifier.models.folders import find_model
+
+
+def policy_format(config: GenerationConfig, system_prompt: str | None) -> PromptFormat:
+    name = config.tokenizer_path or config.policy
+    if _is_url(name):
+        server = Server(name, config)
+        server.http.close()
+        name = server.model
+    try:
+        if prompt_format := PromptFormat.load(find_model(name, weights=False), system_prompt=system_prompt):
+            return prompt_format
+    except UserError as error:
+        raise UserError(f"{error}. Name the policy's tokenizer with --tokenizer-path") from error
+    raise UserError(f"{name} has no tokenizer: pass --tokenizer-path")
+
+
+def open_policy(
+    name: str, prompt_format: PromptFormat, config: GenerationConfig, device: torch.device
+) -> closing[Policy]:
+    if _is_url(name):
+        return closing(ServerPolicy(Server(name, config), prompt_format, config))
+    folder = find_model(name)
+    own = PromptFormat.load(folder)
+    if own and own.vocabulary_fingerprint != prompt_format.vocabulary_fingerprint:
+        raise UserError(f"{name} has another tokenizer than the other models here, and they must share token ids")
+    return closing(LocalPolicy(folder, prompt_format, config, device))
+
+
+def _is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))

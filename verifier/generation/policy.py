@@ -1,0 +1,36 @@
+"""What a policy is: something that continues token ids."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class Request(NamedTuple):
+    ids: list[int]
+    n: int
+    max_tokens: int
+    key: tuple[int, ...]
+    """Whole numbers that seed it, so that its samples depend on nothing else in the batch."""
+
+    @property
+    def seeds(self) -> list[int]:
+        return (np.random.SeedSequence([len(self.key), *self.key]).generate_state(self.n) >> 1).tolist()
+
+
+class Continuation(NamedTuple):
+    ids: list[int]
+    ended: bool
+    """The policy ended its turn, and `ids` end with that token. Otherwise it reached `max_tokens`."""
+
+
+class Policy(Protocol):
+    identity: str
+    """Tells this model from another, wherever it runs."""
+    overlap: int
+    """How many batches to keep in flight."""
+
+    def generate(self, requests: Sequence[Request]) -> list[list[Continuation]]:
+        """For each request, its `n` continuations."""
+
+    def close(self) -> None: ...

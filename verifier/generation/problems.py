@@ -1,0 +1,86 @@
+"""The problems of a generation job, and working through them in batches that outlive a kill."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import islice
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from verifier.console import progress
+from verifier.data.columns import Columns
+from verifier.data.content import as_content
+from verifier.data.layouts import located, typed_prompt
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.sources import choose_split, open_splits
+from verifier.errors import UserError
+from verifier.generation.config import GenerationConfig
+from verifier.parts import Parts
+
+
+@dataclass(frozen=True)
+class Problem:
+    number: int
+    place: str
+    prompt: Any
+    answer: Any
+    ids: list[int]
+
+    @property
+    def key(self) -> int:
+        """Names its result, so that one kept from before an edit of the file is used only if it still applies."""
+        return xxhash.xxh3_64_intdigest(json.dumps([self.number, self.ids, self.answer], default=str).encode())
+
+
+def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool) -> list[Problem]:
+    source = choose_split(open_splits(config.data_path), "train")
+    columns, problems = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key), []
+    for number, (place, row) in enumerate(islice(source.rows(), config.max_problems)):
+        with located(place):
+            key = columns.find("question", row) if not config.prompt_key else None
+            prompt = typed_prompt(row, key or columns.require("prompt", row))
+            answer_key = (
+                columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
+            )
+            answer = row[answer_key] if answer_key else None
+            if answer_key and (answer is None or not str(answer).strip()):
+                raise UserError("the gold answer is empty")
+            if problems and (answer is None) != (problems[0].answer is None):
+                raise UserError("either every row must have a gold answer, or none")
+            ids = prompt_format.tokenize(prompt_format.render(as_content(prompt), np.empty(0, np.int32)))[0].tolist()
+            if not len(prompt) or not ids:
+                raise UserError("the prompt is empty")
+            if len(ids) >= config.max_length:
+                raise UserError(f"the prompt has {len(ids)} tokens, and --max-length is {config.max_length}")
+        problems.append(Problem(number, place, prompt, answer, ids))
+    if not problems:
+        raise UserError(f"{source.name} holds no problems")
+    return problems
+
+
+def work_through(
+    problems: Sequence[Problem],
+    parts: Parts,
+    solve: Callable[[Sequence[Problem]], list[Any]],
+    describe: Callable[[list[Any]], str],
+    batch_size: int,
+    overlap: int,
+) -> None:
+    """Solve this rank's share of the problems that `parts` lacks. `describe` is told of each batch's results."""
+    left = [problem for problem in problems if problem.key not in parts]
+    mine = [problem for i, problem in enumerate(left) if parts.is_mine(i)]
+    batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
+    began, done = time.monotonic(), 0
+    with ThreadPool(overlap) as threads, progress(len(problems), every=10) as report:
+        run = threads.imap_unordered if overlap > 1 else map
+        for batch, results in run(lambda batch: (batch, solve(batch)), batches):
+            parts.write({problem.key: result for problem, result in zip(batch, results, strict=True)})
+            done += len(batch)
+            overall = len(problems) - len(left) + done * len(left) // len(mine)  # if the other ranks keep pace
+            eta = timedelta(seconds=round((time.monotonic() - began) * (len(mine) - done) / done))
+            report(overall, f"{overall:,} of {len(problems):,} problems  {describe(results)}  ETA {eta}")

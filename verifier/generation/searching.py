@@ -1,0 +1,222 @@
+"""A search job: beam search and its plain baseline on each problem, graded, and the figures that compare them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from verifier.console import log, show_table
+from verifier.data.content import success
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.writers import check_output_path, write_rows
+from verifier.errors import UserError
+from verifier.evaluation import selection
+from verifier.evaluation.ballots import Ballots
+from verifier.evaluation.summary import with_interval
+from verifier.files import write_json
+from verifier.generation.beam_search import Beam, beam_search, stopping_point
+from verifier.generation.config import SearchConfig
+from verifier.generation.grading import Grader
+from verifier.generation.policies import open_policy
+from verifier.generation.policy import Policy, Request
+from verifier.generation.problems import Problem, read_problems, work_through
+from verifier.inference.config import ScorerConfig
+from verifier.inference.engine import load_engine
+from verifier.inference.scorer import Scorer
+from verifier.models.folders import find_model, weights_fingerprint
+from verifier.parts import Parts, open_parts
+from verifier.ranks import Ranks
+from verifier.workers import Failure
+
+_METHODS = {
+    "best_of_n": "search, best by value",
+    "weighted_majority": "search, weighted vote",
+    "majority": "plain majority vote",
+}
+
+
+@dataclass(frozen=True)
+class Graded:
+    """One problem's final beams, or its plain samples."""
+
+    beams: list[Beam]
+    texts: list[str]
+    labels: list[float | Failure] | None
+    answers: np.ndarray
+
+    @property
+    def correct(self) -> np.ndarray | None:
+        if self.labels is None or any(isinstance(label, Failure) for label in self.labels):
+            return None
+        return success(np.array(self.labels)) >= 0.5
+
+
+@dataclass(frozen=True)
+class Searcher:
+    config: SearchConfig
+    prompt_format: PromptFormat
+    policy: Policy
+    scorer: Scorer
+    grader: Grader
+
+    def solve(self, problems: Sequence[Problem]) -> list[dict[str, Any]]:
+        config, count = self.config, self.config.num_trees
+        trees = beam_search(problems, self.policy, self.scorer, config)
+        forests = [trees[start : start + count] for start in range(0, len(trees), count)]
+        found = self._grade(problems, [[beam for tree in forest for beam in tree.beams] for forest in forests])
+        results = [
+            _search_result(own, sum(t.generated for t in forest)) for own, forest in zip(found, forests, strict=True)
+        ]
+        if config.baseline and problems[0].answer is not None:
+            requests = [
+                Request(p.ids, config.num_blocks, config.max_length - len(p.ids), (config.seed, p.number))
+                for p in problems
+            ]
+            samples = [[Beam(made.ids, ended=made.ended) for made in own] for own in self.policy.generate(requests)]
+            for problem, result, plain in zip(problems, results, self._grade(problems, samples), strict=True):
+                result["failures"] += _failures(plain)
+                result["figures"] |= self._baseline_figures(problem, plain)
+        return results
+
+    def _grade(self, problems: Sequence[Problem], beams: list[list[Beam]]) -> list[Graded]:
+        texts = [
+            [self.prompt_format.decode(beam.ids[:-1] if beam.ended else beam.ids) for beam in own] for own in beams
+        ]
+        whole = [
+            (text if beam.ended else None, problem.answer)
+            for problem, own, own_texts in zip(problems, beams, texts, strict=True)
+            for beam, text in zip(own, own_texts, strict=True)
+        ]
+        labels = iter(self.grader.grade(whole)) if problems[0].answer is not None else None
+        ballots, replies = Ballots(self.grader.workers), [text for text, _ in whole]
+        exact = self.config.grader == "exact"
+        found = iter([text and text.strip() for text in replies] if exact else ballots.extract(replies))
+        numbers = ballots.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
+        return [
+            Graded(own, own_texts, labels and [next(labels) for _ in own], answers)
+            for own, own_texts, answers in zip(beams, texts, numbers, strict=True)
+        ]
+
+    def _baseline_figures(self, problem: Problem, plain: Graded) -> dict[str, float]:
+        lengths = np.array([len(beam.ids) for beam in plain.beams])
+        figures: dict[str, float] = {"plain_tokens": int(lengths.sum())}
+        if (correct := plain.correct) is None:
+            return figures
+        figures["majority"] = selection.vote(plain.answers, np.ones(len(correct)), correct, len(correct))
+        if self.config.stop_below is not None:
+            # The rule looks only backwards, so on whole roll-outs it shows exactly what stopping saves and loses.
+            values = self.scorer.token_values([problem.ids] * len(lengths), [beam.ids for beam in plain.beams])
+            stops = np.array(
+                [stopping_point(own or (), self.config) or n for own, n in zip(values, lengths, strict=True)]
+            )
+            figures["stop_tokens_saved"] = int((lengths - stops).sum())
+            figures["stop_correct_lost"] = int((correct & (stops < lengths)).sum())
+            figures["plain_correct"] = int(correct.sum())
+        return figures
+
+
+def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
+    check_output_path(config.output_path)
+    folder = ranks.first_then_rest(lambda: find_model(config.model_path))
+    options = ScorerConfig(tokenizer_path=config.tokenizer_path, max_length=config.max_length)
+    encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, options, ranks.device, config.cache_gib))
+    if (prompt_format := encoder.prompt_format) is None:
+        raise UserError(f"{folder} has no tokenizer: pass --tokenizer-path")
+    problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=False))
+    with ExitStack() as stack:
+        grader = Grader(config.grader, config.grader_timeout)
+        stack.enter_context(grader.workers)
+        policy = ranks.first_then_rest(
+            lambda: stack.enter_context(open_policy(config.policy, prompt_format, config, ranks.device))
+        )
+        searcher = Searcher(config, prompt_format, policy, Scorer(encoder, engine), grader)
+        identity = config.identity, prompt_format.fingerprint, policy.identity, weights_fingerprint(folder)
+        parts = stack.enter_context(open_parts(config.output_path, identity, ranks))
+        seen: list[float] = []
+
+        def describe(results: list[dict[str, Any]]) -> str:
+            seen.extend(result["figures"]["best_of_n"] for result in results if "best_of_n" in result["figures"])
+            return f"{np.mean(seen):.0%} correct" if seen else ""
+
+        batch_size = max(1, config.concurrency // config.num_blocks)
+        ranks.together(lambda: work_through(problems, parts, searcher.solve, describe, batch_size, policy.overlap))
+        return ranks.on_first(lambda: _write(config, problems, parts))
+
+
+def _failures(graded: Graded) -> list[str]:
+    return [label.reason for label in graded.labels or () if isinstance(label, Failure)]
+
+
+def _search_result(found: Graded, generated: int) -> dict[str, Any]:
+    values = np.array([beam.value for beam in found.beams])
+    ranking = values + [beam.ended for beam in found.beams]  # Any beam that has ended beats any that has not.
+    votes = [values[found.answers == answer].sum() if answer != selection.NO_ANSWER else -1 for answer in found.answers]
+    row = {
+        "completions": found.texts,
+        "value": values.tolist(),
+        "finished": [beam.ended for beam in found.beams],
+        "stopped": [beam.stopped for beam in found.beams],
+        "best": int(ranking.argmax()),
+        "voted": int(np.lexsort((ranking, votes))[-1]),
+    }
+    if found.labels is not None:
+        row["labels"] = [None if isinstance(x, Failure) else x if x % 1 else int(x) for x in found.labels]
+    figures: dict[str, float] = {"search_tokens": generated}
+    if (correct := found.correct) is not None:
+        figures |= {"best_of_n": float(correct[row["best"]]), "weighted_majority": float(correct[row["voted"]])}
+    return {"row": row, "figures": figures, "failures": _failures(found)}
+
+
+def _write(config: SearchConfig, problems: list[Problem], parts: Parts) -> dict[str, Any]:
+    parts.scan()
+    write_rows(
+        config.output_path,
+        lambda: ({"prompt": p.prompt, "answer": p.answer, **parts.read(p.key)["row"]} for p in problems),
+    )
+    figures, failures = [], []
+    for problem in problems:
+        result = parts.read(problem.key)
+        failures += [f"{problem.place}: {reason}" for reason in result["failures"]]
+        figures += [] if result["failures"] else [result["figures"]]
+    if failures:
+        log.warning(f"the grader failed {len(failures):,} times; the figures omit those problems. First: {failures[0]}")
+    summary = _summarize(figures) | {"grader_failures": len(failures)}
+    write_json(config.output_path.with_suffix(".summary.json"), summary)
+    _show(summary, config)
+    log.info("Wrote %s and %s", config.output_path, config.output_path.with_suffix(".summary.json").name)
+    return summary
+
+
+def _summarize(figures: list[dict[str, float]]) -> dict[str, Any]:
+    columns = {name: np.array([own[name] for own in figures]) for name in (figures[0] if figures else ())}
+    summary: dict[str, Any] = {"n_problems": len(figures), "intervals": {}}
+    accuracies = {name: columns.pop(name) for name in _METHODS if name in columns}
+    if "majority" in accuracies:
+        accuracies |= {
+            f"{name}_gain": accuracies[name] - accuracies["majority"] for name in ("best_of_n", "weighted_majority")
+        }
+    for name, per_problem in accuracies.items():
+        summary[name], *summary["intervals"][name], _ = selection.estimate(per_problem.tolist())
+    return summary | {name: int(counts.sum()) for name, counts in columns.items()}
+
+
+def _show(summary: dict[str, Any], config: SearchConfig) -> None:
+    def cell(name: str) -> str | None:
+        return with_interval(summary[name], summary["intervals"][name]) if name in summary else None
+
+    rows = [
+        [title, cell(name), cell(f"{name}_gain"), summary["plain_tokens" if name == "majority" else "search_tokens"]]
+        for name, title in _METHODS.items()
+        if name in summary
+    ]
+    if rows:
+        title = f"Search on {summary['n_problems']:,} problems at N = {config.num_blocks}, with 95% intervals"
+        show_table(title, ["", "accuracy", "gain on the vote", "tokens"], rows)
+    if "stop_tokens_saved" in summary:
+        log.info(
+            f"On the plain roll-outs, stopping below {config.stop_below} saves {summary['stop_tokens_saved']:,} of "
+            f"{summary['plain_tokens']:,} tokens, and loses {summary['stop_correct_lost']:,} of "
+            f"{summary['plain_correct']:,} correct roll-outs."
+        )

@@ -1,0 +1,117 @@
+"""Keys, values and logits of sequences already scored, so that extending or forking one costs only its new tokens."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verifier.data.packing import Packed, common_prefix
+from verifier.models.exactness import head_dim, kv_heads
+from verifier.models.tree import Tree
+from verifier.models.value_model import ValueModel
+
+_NODE_OVERHEAD = 1024  # bytes of Python objects
+
+
+@dataclass(eq=False)
+class _Node:
+    """A run of tokens, which hangs from some point of its parent's."""
+
+    tokens: np.ndarray
+    keys_values: Tensor
+    """[layers, 2, tokens, kv heads, dim]"""
+    logits: np.ndarray
+    """NaN where nobody has read them."""
+    parent: "_Node | None" = None
+    branch: tuple[int, int] = (0, 0)
+    """How many of the parent's tokens come before, and the first token here."""
+    children: dict[tuple[int, int], "_Node"] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.keys_values.nbytes + self.tokens.nbytes + self.logits.nbytes + _NODE_OVERHEAD
+
+
+class PrefixCache:
+    """A trie that holds at most `capacity` bytes, and forgets the leaves that were used longest ago."""
+
+    def __init__(self, model: ValueModel, device: torch.device, capacity: int) -> None:
+        self._model, self._device, self._capacity = model, device, capacity
+        self._root = _Node(np.empty(0, np.int64), torch.empty(0), np.empty(0))
+        self._by_age: OrderedDict[_Node, None] = OrderedDict()
+        self.size = 0
+
+    def logits(self, packed: Packed, read: np.ndarray) -> Tensor:
+        """What the model gives on this tree at `read`, running it only on what is not remembered."""
+        config, total = self._model.config, len(packed.tokens)
+        shape = config.num_hidden_layers, 2, total, kv_heads(config), head_dim(config)
+        keys_values = torch.empty(shape, dtype=self._model.compute_dtype, device=self._device)
+        logits = np.full((total, self._model.num_labels), np.nan, np.float32)
+        active = ~self._recall(packed, keys_values, logits)
+        unknown = np.unique(read[np.isnan(logits[read, 0])])
+        active[unknown] = True
+
+        if len(unknown):
+            layers, rows = count(), torch.from_numpy(np.flatnonzero(active)).to(self._device)
+
+            def recall(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+                layer = keys_values[next(layers)]
+                for whole, new in zip(layer, (k, v), strict=True):
+                    whole[rows] = new[0].transpose(0, 1)
+                return layer[0].transpose(0, 1)[None], layer[1].transpose(0, 1)[None]
+
+            tree = Tree(packed.tokens, packed.positions, packed.ends, self._device, active, recall)
+            logits[unknown] = self._model(tree, unknown).cpu().numpy()
+        for path in packed.paths:
+            self._remember(packed.tokens[path], path, keys_values, logits)
+        return torch.from_numpy(logits[read])
+
+    def clear(self) -> None:
+        while self._by_age:
+            self._forget_oldest()
+
+    def _walk(self, ids: np.ndarray) -> list[tuple[_Node, slice]]:
+        """The nodes along the longest known prefix of `ids`, each with the part of `ids` that it holds."""
+        steps, node, depth, used = [], self._root, 0, 0
+        while depth < len(ids) and (child := node.children.get((used, int(ids[depth])))):
+            node, used = child, common_prefix(child.tokens, ids[depth:])
+            steps.append((node, slice(depth, depth + used)))
+            depth += used
+        return steps
+
+    def _recall(self, packed: Packed, keys_values: Tensor, logits: np.ndarray) -> np.ndarray:
+        known = np.zeros(len(packed.tokens), bool)
+        for path in packed.paths:
+            for node, span in self._walk(packed.tokens[path]):
+                if len(new := np.flatnonzero(~known[path[span]])):
+                    own, where = slice(int(new[0]), int(new[-1]) + 1), path[span][new]
+                    keys_values.index_copy_(2, torch.from_numpy(where).to(self._device), node.keys_values[:, :, own])
+                    logits[where], known[where] = node.logits[own], True
+        return known
+
+    def _remember(self, ids: np.ndarray, path: np.ndarray, keys_values: Tensor, logits: np.ndarray) -> None:
+        steps = self._walk(ids)
+        for node, span in steps:
+            node.logits[: span.stop - span.start] = logits[path[span]]
+        nodes: Sequence[_Node] = [node for node, _ in steps]
+        parent, span = steps[-1] if steps else (self._root, slice(0, 0))
+        if len(rest := path[span.stop :]):
+            branch = span.stop - span.start, int(ids[span.stop])
+            own = keys_values.index_select(2, torch.from_numpy(rest).to(self._device))
+            leaf = parent.children[branch] = _Node(ids[span.stop :].copy(), own, logits[rest], parent, branch)
+            nodes, self.size = [*nodes, leaf], self.size + leaf.size
+        for node in reversed(nodes):  # A parent is then younger than its children, so the oldest is a leaf.
+            self._by_age[node] = None
+            self._by_age.move_to_end(node)
+        while self.size > self._capacity:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        leaf, _ = self._by_age.popitem(last=False)
+        assert leaf.parent and not leaf.children
+        del leaf.parent.children[leaf.branch]
+        self.size -= leaf.size

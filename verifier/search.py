@@ -1,0 +1,20 @@
+"""`verifier search`, or `torchrun -m verifier.search`."""
+
+from verifier.cli import run_command
+from verifier.generation.config import SearchConfig
+
+
+def main(args: list[str] | None = None) -> None:
+    run_command("search", SearchConfig, search, args)
+
+
+def search(config: SearchConfig) -> None:
+    from verifier.generation import searching
+    from verifier.ranks import join_ranks
+
+    with join_ranks() as ranks:
+        searching.search(config, ranks)
+
+
+if __name__ == "__main__":
+    main()
