@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test test-stacks lint benchmark
 
 install: .venv/installed
 
@@ -15,6 +15,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# These stacks' pins exclude ours, so only their own code is installed, beside the environment.
+.venv/stacks: | install
+	$(BIN)/pip install --quiet --no-deps --target $@ --python-version 3.12 --platform manylinux1_x86_64 \
+		openrlhf==0.11.2 verl==0.9.1 openpipe-art==0.5.23 arbor-ai==0.2.17
+	$(BIN)/pip install --quiet --constraint constraints.txt ray omegaconf codetiming pylatexenc
+
+test-stacks: .venv/stacks
+	PYTHONPATH=.venv/stacks $(BIN)/pytest -m stacks
 
 lint: install
 	$(BIN)/ruff check .

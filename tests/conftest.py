@@ -18,7 +18,7 @@ os.environ |= {
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from tests import makers  # noqa: E402
+from tests import launch, makers  # noqa: E402
 from verifier.console import start_logging  # noqa: E402
 
 
@@ -54,3 +54,13 @@ def value_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tokens_file(tmp_path_factory):
     return makers.write_jsonl(tmp_path_factory.mktemp("data") / "tokens.jsonl", makers.token_rows(seed=0, problems=20))
+
+
+@pytest.fixture(scope="session")
+def server(value_model):
+    """The URL of a real `verifier serve`, with small limits."""
+    job, url = launch.serve(
+        model_path=value_model, max_length=300, max_body_mib=1, max_items=40, max_request_tokens=3000
+    )
+    yield url
+    job.kill()

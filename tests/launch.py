@@ -7,6 +7,7 @@ They are real processes that talk over gloo, with the environment that torchrun 
 import importlib
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -102,6 +103,13 @@ def wait_until(condition, timeout=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.002)
+
+
+def serve(**settings):
+    job = Forked(1, command, "serve", **{"port": 0} | settings)
+    wait_until(lambda: "Serving" in job.output or not job.processes[0].is_alive())
+    assert "Serving" in job.output, job.output
+    return job, re.search(r"http://\S+", job.output)[0]
 
 
 def column(run, name):

@@ -20,6 +20,7 @@ COMMANDS = {
     "evaluate": "Show whether a value model picks correct answers, in a table and a report.",
     "collect": "Make training data for your own policy and problems.",
     "search": "Solve problems by beam search, guided by a value model.",
+    "serve": "Serve a value model over HTTP, as the reward in RL.",
     "demo": "Make a tiny policy, train a value model for it and show the result, offline.",
 }
 

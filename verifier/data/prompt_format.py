@@ -16,11 +16,10 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from verifier.data.content import Content, Messages
+from verifier.data.probes import PROBES
 from verifier.errors import UserError
 
 RECORD_FILE = "prompt_format.json"
-PROBES = (".\n\nSo", "Wait,  x^2 = 12345.\n", " naïve 数学 \\boxed{7}", "<think>\nI'm\t</think>")
-"""Strings that tokenizers with one vocabulary but other splitting rules disagree on."""
 
 _TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
 _DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
@@ -123,9 +122,20 @@ class PromptFormat:
         stream = DecodeStream(skip_special_tokens=False)
         return [stream.step(self._backend, token) or "" for token in ids.tolist()]
 
+    def is_rendered(self, text: str) -> bool:
+        return text.startswith(self._openers)
+
+    def unrender(self, text: str) -> Messages:
+        """The messages of a prompt that this format has rendered, for another to render. One turn only."""
+        stripped = self._strip_special(text)
+        messages = self._as_messages(stripped)
+        if stripped != text and self._apply(messages, reply=True) != text:
+            raise UserError("the prompt is not one turn in the policy's chat template, so it cannot be converted")
+        return messages
+
     def _render_prompt(self, prompt: str | Messages) -> str:
         if isinstance(prompt, str):
-            if prompt.startswith(self._openers):  # rendered already
+            if self.is_rendered(prompt):
                 return prompt if prompt.startswith(self._bos) else self._bos + prompt
             prompt = self._as_messages(prompt)
         if self.system_prompt is not None and prompt[0]["role"] != "system":
@@ -171,7 +181,7 @@ class PromptFormat:
                 add_generation_prompt=reply,
                 tokenize=False,
             )
-        except (jinja2.TemplateError, ValueError) as error:
+        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise UserError(f"the chat template refuses these messages: {error}") from error
 
     @cached_property
@@ -195,17 +205,23 @@ class PromptFormat:
         return tuple(token for token in (self._bos, first and first[0]) if token)
 
     @cached_property
+    def _special_tokens(self) -> list[str]:
+        return [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
+
+    @cached_property
     def _stripped_templates(self) -> list[re.Pattern[str]]:
-        special = [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
         patterns = []
         for roles in (["system", "user"], ["user"]):
             with suppress(UserError):  # Some templates have no system role.
                 text = self._apply([{"role": role, "content": _SLOT.format(role)} for role in roles], reply=True)
-                pieces = reduce(lambda text, token: text.replace(token, ""), special, text).split("\x00")
+                pieces = self._strip_special(text).split("\x00")
                 if pieces[1::2] == roles and pieces[-1].strip():  # Without a closing marker, any text would match.
                     groups = (f"(?P<{piece}>.*?)" if i % 2 else re.escape(piece) for i, piece in enumerate(pieces))
                     patterns.append(re.compile(f"(?=.*{re.escape(pieces[-1])}\\Z)" + "".join(groups), re.DOTALL))
         return patterns
+
+    def _strip_special(self, text: str) -> str:
+        return reduce(lambda text, token: text.replace(token, ""), self._special_tokens, text)
 
     def _find_end_of_turn(self) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]

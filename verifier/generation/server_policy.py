@@ -13,7 +13,8 @@ import httpx
 import tenacity
 
 from verifier.console import log
-from verifier.data.prompt_format import PROBES, PromptFormat
+from verifier.data.probes import PROBES
+from verifier.data.prompt_format import PromptFormat
 from verifier.errors import RunError, UserError
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policy import Continuation, Request

@@ -26,3 +26,32 @@ class ScorerConfig:
         check_at_least(self, 1, "max_length", "micro_batch_tokens")
         if self.overlong not in ("refuse", "truncate", "skip") or self.precision not in ("auto", "fp32", "bf16"):
             raise UserError("overlong is refuse, truncate or skip, and precision is auto, fp32 or bf16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(ScorerConfig):
+    """Serve a value model over HTTP. If VERIFIER_API_KEY is set, requests need it as a bearer key."""
+
+    model_path: str
+    """A model folder, a hub name, or a run folder (its best checkpoint, else its newest)."""
+    host: str = "127.0.0.1"
+    """0.0.0.0 opens it to other machines."""
+    port: int = 8000
+    """0 takes any free one."""
+    policy_tokenizer_path: str | None = None
+    """For /get_reward, where the policy's chat template is not the value model's."""
+    cache_gib: float = 1.0
+    """Memory for keys and values, so that a prompt is computed once even across batches."""
+    max_body_mib: int = 32
+    """A larger request gets 413."""
+    max_items: int = 1024
+    """Roll-outs in a request; more get 413."""
+    max_request_tokens: int = 4_194_304
+    """Tokens in a request; more get 413."""
+    max_queue: int = 1024
+    """Requests in hand; more get 429, as do more bytes in hand than eight of the largest requests."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_at_least(self, 1, "max_body_mib", "max_items", "max_request_tokens", "max_queue")
+        check_at_least(self, 0, "cache_gib")

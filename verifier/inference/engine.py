@@ -63,6 +63,10 @@ class Engine:
         return _as_scores(items, logits, [len(read) for read in reads], token_values)
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
 def load_engine(
     name: str | Path, config: ScorerConfig, device: torch.device, cache_gib: float = 0
 ) -> tuple[Encoder, Engine]:

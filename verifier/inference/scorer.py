@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
 
 from verifier.errors import UserError
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.encoder import Encoder
-from verifier.inference.engine import Engine, load_engine
+from verifier.inference.engine import Engine, default_device, load_engine
 from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
 
 
@@ -44,11 +45,13 @@ class Scorer(Scoring):
             precision=precision,
             micro_batch_tokens=micro_batch_tokens,
         )
-        if device is None:
-            device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
-        return cls(*load_engine(path, config, torch.device(device), cache_gib))
+        return cls(*load_engine(path, config, torch.device(device or default_device()), cache_gib))
 
     def details(
         self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
     ) -> list[Score | None]:
         return self._engine.run(self._encoder.encode(as_triples(prompts, completions, finished)), token_values)
+
+    def tokenizer(self) -> Tokenizer | None:
+        prompt_format = self._encoder.prompt_format
+        return prompt_format and prompt_format.tokenizer.backend_tokenizer

@@ -1,11 +1,18 @@
 """The methods that `Scorer` and `Client` share, and what they return. Nothing here needs torch."""
 
+import asyncio
+import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from verifier.data.probes import PROBES
 from verifier.errors import UserError
 
 Items = Sequence[Any]
@@ -50,6 +57,48 @@ class Scoring(ABC):
     ) -> list[tuple[float, ...] | None]:
         """Each completion's class probabilities at its last token."""
         return pick("probabilities", self.details(prompts, completions, finished=finished))
+
+    async def adetails(
+        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
+    ) -> list[Score | None]:
+        call = partial(self.details, prompts, completions, finished=finished, token_values=token_values)
+        return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+
+    async def ascore(self, prompts: Items, completions: Items, *, finished: Finished = True) -> list[float | None]:
+        return pick("value", await self.adetails(prompts, completions, finished=finished))
+
+    async def atoken_values(
+        self, prompts: Items, completions: Items, *, finished: Finished = True
+    ) -> list[list[float] | None]:
+        return pick("token_values", await self.adetails(prompts, completions, finished=finished, token_values=True))
+
+    async def aprobabilities(
+        self, prompts: Items, completions: Items, *, finished: Finished = True
+    ) -> list[tuple[float, ...] | None]:
+        return pick("probabilities", await self.adetails(prompts, completions, finished=finished))
+
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None:
+        """The value model's tokenizer, if it has one."""
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Raise ValueError unless ids from this transformers tokenizer mean to the value model what they should."""
+        own = self.tokenizer()
+        if own is None:
+            raise UserError("the value model has no tokenizer to compare with: load it with its tokenizer's path")
+        theirs = tokenizer.get_vocab()
+        same_ids = all(theirs.get(token) == number for token, number in own.get_vocab().items())
+        if not same_ids or any(
+            own.encode(text, add_special_tokens=False).ids != tokenizer.encode(text, add_special_tokens=False)
+            for text in PROBES
+        ):
+            raise UserError("this tokenizer is not the value model's, so its ids would be misread")
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """asyncio's own few threads would leave a server too little to batch. A fork needs new ones."""
+    return ThreadPoolExecutor(128, "verifier")
 
 
 def pick(field: str, scores: list[Score | None]) -> list[Any]:

@@ -1,0 +1,129 @@
+"""GRPO with TRL and a verifier as the reward. Run the same command again to resume. Needs the trl extra."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+from datasets import load_dataset
+from math_verify import parse, verify
+from peft import LoraConfig
+from transformers import AutoTokenizer
+from transformers.trainer_utils import get_last_checkpoint
+from trl import GRPOConfig, GRPOTrainer
+
+from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
+
+FALLBACK_TEMPLATE = (
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    policy: str
+    verifier: str
+    """A value model's path, or the URL of `verifier serve`."""
+    data_path: str
+    """JSONL problems, with a gold `answer` each."""
+    output_dir: Path
+    prompt_key: str = "prompt"
+    verifier_weight: float = 1.0
+    answer_weight: float = 0.0
+    """True accuracy is logged even at 0. If it falls while the verifier's reward rises, the reward is being hacked."""
+    format_weight: float = 0.0
+    """For a reply with one boxed answer."""
+    dense_weight: float = 0.0
+    """The share of each token's advantage that comes from token values."""
+    shuffle_rewards: bool = False
+    """A control, which should learn nothing."""
+    num_steps: int = 500
+    batch_size: int = 64
+    """Roll-outs a step on each device."""
+    group_size: int = 8
+    max_new_tokens: int = 1024
+    lr: float = 1e-6
+    lora_rank: int = 0
+    vllm: bool = False
+    """Generate with vLLM, on the training GPUs."""
+    eval_size: int = 64
+    eval_every: int = 50
+    seed: int = 0
+
+
+def accuracy(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
+    golds = [parse(f"\\boxed{{{str(gold).rpartition('####')[2].strip()}}}") for gold in answer]
+    return [float(verify(gold, parse(reply[-1]["content"]))) for gold, reply in zip(golds, completions, strict=True)]
+
+
+def boxed(completions: list[Any], **_: Any) -> list[float]:
+    return [float(reply[-1]["content"].count("\\boxed{") == 1) for reply in completions]
+
+
+class ShuffledReward(VerifierReward):
+    def __call__(self, *args: Any, **kwargs: Any) -> list[float]:
+        values = super().__call__(*args, **kwargs)
+        return random.sample(values, len(values))
+
+
+def main(config: Config) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(config.policy)
+    tokenizer.chat_template = tokenizer.chat_template or FALLBACK_TEMPLATE
+    problems = load_dataset("json", data_files=config.data_path, split="train")
+    if isinstance(problems[0][config.prompt_key], str):
+        problems = problems.map(lambda row: {"prompt": [{"role": "user", "content": row[config.prompt_key]}]})
+    splits = problems.train_test_split(test_size=config.eval_size, seed=0)
+
+    gpu = torch.cuda.is_available()
+    settings = GRPOConfig(
+        output_dir=str(config.output_dir),
+        reward_weights=[config.verifier_weight, config.answer_weight, config.format_weight],
+        scale_rewards="batch",  # Scaling by group would blow up the noise among nearly equal values.
+        max_steps=config.num_steps,
+        learning_rate=config.lr,
+        per_device_train_batch_size=config.batch_size,
+        per_device_eval_batch_size=config.batch_size,
+        num_generations=config.group_size,
+        max_completion_length=config.max_new_tokens,
+        use_vllm=config.vllm,
+        vllm_mode="colocate",
+        eval_strategy="steps",
+        eval_steps=config.eval_every,
+        save_steps=config.eval_every,
+        save_total_limit=2,  # the best and the newest
+        load_best_model_at_end=True,
+        metric_for_best_model="eval_rewards/accuracy/mean",
+        greater_is_better=True,
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=gpu,
+        use_cpu=not gpu,
+        gradient_checkpointing=gpu,
+        seed=config.seed,
+        report_to="none",
+    )
+    reward = (ShuffledReward if config.shuffle_rewards else VerifierReward)(config.verifier, tokenizer)
+    dense = {"verifier": config.verifier, "dense_weight": config.dense_weight} if config.dense_weight else {}
+    lora = (
+        LoraConfig(r=config.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM") if config.lora_rank else None
+    )
+    trainer = (DenseGRPOTrainer if dense else GRPOTrainer)(
+        model=config.policy,
+        reward_funcs=[reward, accuracy, boxed],
+        args=settings,
+        train_dataset=splits["train"],
+        eval_dataset=splits["test"],
+        processing_class=tokenizer,
+        peft_config=lora,
+        **dense,
+    )
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(config.output_dir))
+    if trainer.is_world_process_zero():
+        (trainer.model.merge_and_unload() if lora else trainer.model).save_pretrained(config.output_dir / "best")
+        tokenizer.save_pretrained(config.output_dir / "best")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Config, description=__doc__))

@@ -1,0 +1,221 @@
+"""A real server process, and the client."""
+
+import asyncio
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import pytest
+
+from tests import launch, makers
+from tests.data.test_prompt_format import CHATML
+from verifier import Client, Scorer
+from verifier.errors import RunError
+from verifier.inference.batching import RequestBatcher
+from verifier.inference.encoder import Encoded
+from verifier.inference.engine import Engine
+
+GOOD = {"prompts": ["q"], "completions": ["a"]}
+BAD = [
+    (b"{", 422),
+    (b"\xff", 422),
+    (b"[" * 5000, 422),
+    (b'{"prompts": ["\\ud83d"], "completions": ["a"]}', 422),
+    (b'{"prompts": [[NaN]], "completions": ["a"]}', 422),
+    (b" " * (2**20 + 1), 413),
+    ({"prompts": ["q"]}, 422),
+    (GOOD | {"completions": []}, 422),
+    (GOOD | {"token_value": True}, 422),
+    (GOOD | {"finished": [True, True]}, 422),
+    (GOOD | {"completions": [[2**70]]}, 422),
+    (GOOD | {"completions": [[-1]]}, 422),
+    (GOOD | {"completions": [[True]]}, 422),
+    (GOOD | {"completions": [[]]}, 422),
+    (GOOD | {"prompts": [[{"role": "assistant", "content": "x"}]]}, 422),
+    (GOOD | {"prompts": [[{"role": 1}]]}, 422),
+    (GOOD | {"completions": ["a" * 300]}, 422),
+    ({"prompts": ["q"] * 41, "completions": ["a"] * 41}, 413),
+    ({"prompts": ["q"] * 20, "completions": ["a" * 200] * 20}, 413),
+]
+
+
+@pytest.fixture(scope="module")
+def scorer(value_model):
+    return Scorer.from_pretrained(value_model, cache_gib=0)
+
+
+def post(url, body, http=httpx, **options):
+    return http.post(f"{url}/v1/score", **{"content" if isinstance(body, bytes) else "json": body}, **options)
+
+
+def metric(url, name):
+    return float(re.search(rf"^{name} (\S+)", httpx.get(f"{url}/metrics").text, re.M)[1])
+
+
+def test_a_client_gives_what_a_scorer_does_even_past_a_requests_limits(server, scorer):
+    prompts = ["q", [{"role": "user", "content": "é"}], np.array([7, 8])] * 100
+    completions, finished = [f"a{i}" for i in range(300)], [i % 2 == 0 for i in range(300)]
+    client = pickle.loads(pickle.dumps(Client(server)))
+    for method in ("score", "probabilities", "token_values"):
+        expected = np.hstack(getattr(scorer, method)(prompts, completions, finished=finished))
+        assert np.hstack(getattr(client, method)(prompts, completions, finished=finished)) == pytest.approx(
+            expected, abs=1e-5
+        )
+        later = asyncio.run(getattr(client, f"a{method}")(prompts[:3], completions[:3], finished=finished[:3]))
+        assert np.hstack(later) == pytest.approx(expected[: np.hstack(later).size], abs=1e-5)
+    with pytest.raises(ValueError, match="limit of 300"):
+        pickle.loads(pickle.dumps(client)).score(["q"], ["a" * 300])
+
+
+def test_a_client_loads_no_torch(server):
+    code = f"import sys, verifier.rl.trl as t; assert t.VerifierReward({server!r})(['q'], ['a'], [[70]])[0] > 0; "
+    subprocess.run([sys.executable, "-c", code + "assert not {'torch', 'transformers'} & set(sys.modules)"], check=True)
+
+
+def mixed_load(url, scorer, count):
+    """Every tenth request is a bad one."""
+    pairs = [(f"problem {i // 8} " * 5, f"reply {i}") for i in range(count)]
+    expected = scorer.score(*zip(*pairs, strict=True))
+
+    def send(i):
+        if i % 10 == 0:
+            body, status = BAD[i // 10 % len(BAD)]
+            assert post(url, body, http).status_code == status, str(body)[:80]
+        else:
+            answer = post(
+                url, {"prompts": [pairs[i][0]], "completions": [pairs[i][1]], "token_values": i % 3 == 0}, http
+            )
+            assert answer.json()["values"] == pytest.approx([expected[i]], abs=1e-5)
+
+    with httpx.Client(timeout=60) as http, ThreadPoolExecutor(32) as pool:
+        list(pool.map(send, range(count)))
+
+
+def test_concurrent_requests_are_batched_and_bad_ones_fail_alone(server, scorer):
+    before = metric(server, "verifier_batch_size_count")
+    mixed_load(server, scorer, 400)
+    assert metric(server, "verifier_batch_size_count") - before < 360
+    assert metric(server, "verifier_queue_depth") == 0
+
+
+@pytest.mark.slow
+def test_ten_thousand_requests_leave_memory_flat(value_model, scorer):
+    limits = {"max_length": 300, "max_body_mib": 1, "max_items": 40, "max_request_tokens": 3000}
+    job, url = launch.serve(model_path=value_model, cache_gib=0.001, **limits)
+    mixed_load(url, scorer, 2000)
+    before = metric(url, "process_resident_memory_bytes")
+    mixed_load(url, scorer, 10_000)
+    after = metric(url, "process_resident_memory_bytes")
+    job.kill()
+    print(f"resident MiB: {before / 2**20:.0f}, then {after / 2**20:.0f}")
+    assert after < 1.03 * before
+
+
+def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
+    assert httpx.post(f"{server}/v1/score", content=(b" " * 2**18 for _ in range(5))).status_code == 413
+
+
+def test_a_fault_in_the_engine_fails_only_the_request_that_caused_it(scorer):
+    class Fragile(Engine):
+        def run(self, items, token_values=False):
+            if any(item.ids[0] == 13 for item in items):
+                raise RunError("unlucky")
+            return super().run(items, token_values)
+
+    async def burst():
+        batcher = RequestBatcher(Fragile(scorer._engine.model, scorer._engine.device), sizes.append)
+        calls = (batcher.score([Encoded(np.array([i, 7]), 1)], False) for i in range(10, 18))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    sizes = []
+    answers = asyncio.run(burst())
+    assert [isinstance(answer, RunError) for answer in answers] == [i == 13 for i in range(10, 18)]
+    assert answers[5][0].value == pytest.approx(scorer.score([[15]], [[7]])[0], abs=1e-5)
+    assert sizes == [2, 1, 4]
+
+
+def test_the_key_the_queue_limit_and_draining(value_model, monkeypatch):
+    monkeypatch.setenv("VERIFIER_API_KEY", "secret")
+    job, url = launch.serve(model_path=value_model, max_queue=1)
+    key, release = {"Authorization": "Bearer secret"}, threading.Event()
+    assert (post(url, GOOD).status_code, httpx.get(f"{url}/health").status_code) == (401, 200)
+    assert len(Client(url).score(["q"], ["a"])) == 1
+    with pytest.raises(ValueError, match="401"):
+        Client(url, api_key="wrong").score(["q"], ["a"])
+
+    def slowly():
+        yield b'{"prompts": ["q"], '
+        release.wait(60)
+        yield b'"completions": ["a"]}'
+
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(httpx.post, f"{url}/v1/score", content=slowly(), headers=key)
+        launch.wait_until(lambda: "verifier_queue_depth 1" in httpx.get(f"{url}/metrics", headers=key).text)
+        assert post(url, GOOD, headers=key).status_code == 429
+        os.kill(job.processes[0].pid, signal.SIGTERM)
+        job.processes[0].join(0.5)
+        release.set()
+        assert held.result().status_code == 200
+    assert job.wait() == [0]
+
+
+def test_killing_one_of_two_replicas_loses_no_request(server, value_model, scorer):
+    job, doomed = launch.serve(model_path=value_model)
+    client, completions = Client([doomed, server], retries=1), [f"a{i}" for i in range(300)]
+
+    def score(i):
+        if i == 150:
+            assert metric(doomed, "verifier_tokens_total") > 0
+            job.kill()
+        return client.score(["q"], [completions[i]])[0]
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(score, range(300))) == pytest.approx(scorer.score(["q"] * 300, completions), abs=1e-5)
+    with pytest.raises(RuntimeError, match="no verifier server could score"):
+        Client(doomed, retries=1).score(["q"], ["a"])
+
+
+def test_a_busy_port_is_one_message(server, value_model, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        launch.command("serve", model_path=value_model, port=server.rpartition(":")[2])
+    assert "cannot listen" in capsys.readouterr().err
+
+
+def test_openapi_describes_the_routes(server):
+    paths = httpx.get(f"{server}/openapi.json").json()["paths"]
+    assert set(paths) == {"/v1/score", "/get_reward", "/v1/tokenizer", "/health", "/metrics"}
+    assert paths["/v1/score"]["post"]["requestBody"]["content"]["application/json"]["schema"]["required"] == list(GOOD)
+
+
+def reward(url, prompt, query):
+    return httpx.post(f"{url}/get_reward", json={"query": [query], "prompts": [prompt], "labels": [None]})
+
+
+def test_openrlhfs_route_reads_rendered_text(server, scorer):
+    prompt = "<s><user>q<end>\n<assistant>"
+    ended, cut = scorer.score(["q"] * 2, ["a"] * 2, finished=[True, False])
+    for sent, query, value in [
+        (prompt, prompt + "a<end>", ended),
+        (prompt, prompt + "a", cut),
+        ("q", prompt + "a<end>", ended),
+    ]:
+        assert reward(server, sent, query).json()["rewards"] == pytest.approx([value], abs=1e-5)
+    assert "--policy-tokenizer-path" in reward(server, "<|im_start|>q", "<|im_start|>qa").text
+
+
+def test_openrlhfs_route_converts_from_the_policys_template(value_model, scorer, tmp_path):
+    template = CHATML.replace("<s>", "<|a|>").replace("<end>", "<|z|>")
+    makers.tokenizer(template, special=["<|a|>", "<|z|>"]).save_pretrained(tmp_path)
+    job, url = launch.serve(model_path=value_model, policy_tokenizer_path=tmp_path)
+    prompt = "<|a|>system\nS<|z|>\n<|a|>user\nq<|z|>\n<|a|>assistant\n"
+    answer = reward(url, prompt, prompt + "a<|z|>").json()
+    job.kill()
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "q"}]
+    assert answer["rewards"] == pytest.approx(scorer.score([messages], ["a"]), abs=1e-5)

@@ -1,0 +1,173 @@
+"""The HTTP routes, with their key, limits and metrics."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import prometheus_client as prometheus
+import pydantic
+from fastapi import FastAPI, HTTPException, Request, Response
+from starlette.requests import ClientDisconnect
+
+from verifier.console import log
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import RunError, UserError
+from verifier.inference.batching import RequestBatcher, count_tokens
+from verifier.inference.config import ServeConfig
+from verifier.inference.engine import default_device, load_engine
+from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_triples
+from verifier.inference.scorer import Scorer
+from verifier.inference.scores import Score, as_triples
+from verifier.models.folders import find_model
+
+Body = TypeVar("Body", bound=pydantic.BaseModel)
+_SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more than doing it.
+
+
+class Service:
+    def __init__(self, config: ServeConfig) -> None:
+        self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
+        self.encoder, engine = load_engine(config.model_path, config, default_device(), config.cache_gib)
+        self.scorer = Scorer(self.encoder, engine)
+        self._requests_in_hand = self._bytes_in_hand = 0
+
+        self.registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        self._answers = prometheus.Counter(
+            "verifier_requests", "Requests answered.", ["route", "status"], registry=registry
+        )
+        self._seconds = prometheus.Histogram("verifier_request_seconds", "Time to answer.", registry=registry)
+        self._tokens = prometheus.Counter("verifier_tokens", "Tokens in the sequences scored.", registry=registry)
+        in_hand = prometheus.Gauge("verifier_queue_depth", "Requests in hand.", registry=registry)
+        in_hand.set_function(lambda: self._requests_in_hand)
+        sizes = [4**i for i in range(7)]
+        batches = prometheus.Histogram("verifier_batch_size", "Roll-outs in a batch.", buckets=sizes, registry=registry)
+        self._batcher = RequestBatcher(engine, batches.observe)
+
+    def authorize(self, request: Request) -> None:
+        given = request.headers.get("authorization", "")
+        if self._key and not secrets.compare_digest(given.encode(), f"Bearer {self._key}".encode()):
+            raise HTTPException(401, "a bearer key is needed: set VERIFIER_API_KEY", {"WWW-Authenticate": "Bearer"})
+
+    @asynccontextmanager
+    async def admitted(self, request: Request, schema: type[Body]) -> AsyncIterator[tuple[Body, int]]:
+        """The request's body and its size. Failures become statuses, and are logged, as some callers hide them."""
+        began, status, body = time.perf_counter(), 200, bytearray()
+        self._requests_in_hand += 1
+        try:
+            try:
+                await self._read(request, body)
+                yield schema.model_validate_json(body), len(body)
+            except pydantic.ValidationError as error:
+                first = error.errors(include_input=False)[0]
+                raise HTTPException(422, f"{'.'.join(map(str, first['loc'][:2])) or 'body'}: {first['msg']}") from None
+            except (UserError, RunError, ClientDisconnect) as error:
+                raise HTTPException(500 if isinstance(error, RunError) else 422, str(error)) from None
+        except Exception as error:
+            status = error.status_code if isinstance(error, HTTPException) else 500
+            log.warning("%s answered %d: %.300r", request.url.path, status, getattr(error, "detail", error))
+            raise
+        finally:
+            self._requests_in_hand -= 1
+            self._bytes_in_hand -= len(body)
+            self._answers.labels(request.url.path, status).inc()
+            self._seconds.observe(time.perf_counter() - began)
+
+    async def score(
+        self, triples: list[tuple[Any, Any, bool]], size: int, token_values: bool = False
+    ) -> list[Score | None]:
+        if len(triples) > self.config.max_items:
+            raise HTTPException(413, f"{len(triples)} roll-outs are more than the limit of {self.config.max_items}")
+        encode = self.encoder.encode
+        items = encode(triples) if size < _SMALL_BODY else await asyncio.to_thread(encode, triples)
+        if (tokens := count_tokens(items)) > self.config.max_request_tokens:
+            raise HTTPException(
+                413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
+            )
+        scores = await self._batcher.score(items, token_values)
+        self._tokens.inc(tokens)
+        return scores
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        self.authorize(request)
+        limit = self.config.max_body_mib << 20
+
+        def check(size: int) -> None:
+            if size > limit:
+                raise HTTPException(413, f"the body is larger than the limit of {self.config.max_body_mib} MiB")
+            if self._requests_in_hand > self.config.max_queue or self._bytes_in_hand > 8 * limit:
+                raise HTTPException(429, "the queue is full", {"Retry-After": "1"})
+
+        check(int(request.headers.get("content-length", 0)))
+        async for chunk in request.stream():
+            body += chunk
+            self._bytes_in_hand += len(chunk)
+            if len(body) > limit or self._bytes_in_hand > 8 * limit:
+                check(len(body))
+
+
+def make_app(config: ServeConfig) -> FastAPI:
+    service, policy_format = Service(config), None
+    if config.policy_tokenizer_path:
+        policy_format = PromptFormat.load(find_model(config.policy_tokenizer_path, weights=False))
+        if not policy_format:
+            raise UserError(f"{config.policy_tokenizer_path} holds no tokenizer")
+    app = FastAPI(title="verifier", summary="How likely each roll-out is to end correct.", version="1")
+
+    @app.post("/v1/score", openapi_extra=_takes(ScoreRequest), response_model_exclude_unset=True)
+    async def score(request: Request) -> ScoreResponse:
+        """Each completion's value at its last token, and on request at every token."""
+        async with service.admitted(request, ScoreRequest) as (body, size):
+            scores = await service.score(
+                as_triples(body.prompts, body.completions, body.finished), size, body.token_values
+            )
+            fields = {"values": "value", "probabilities": "probabilities", "token_values": "token_values"}
+            columns: dict[str, Any] = {
+                name: [x and getattr(x, field) for x in scores] for name, field in fields.items()
+            }
+            if not body.token_values:
+                del columns["token_values"]
+            return ScoreResponse(truncated=[bool(x and x.truncated) for x in scores], **columns)
+
+    @app.post("/get_reward", openapi_extra=_takes(RewardRequest))
+    async def get_reward(request: Request) -> RewardResponse:
+        """OpenRLHF's remote reward protocol."""
+        async with service.admitted(request, RewardRequest) as (body, size):
+            scores = await service.score(reward_triples(body, service.encoder.prompt_format, policy_format), size)
+            if not all(scores):
+                raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
+            if any(x and x.truncated for x in scores):
+                log.warning("/get_reward scored only the start of a sequence, and its protocol has no flag for that")
+            values = [x.value for x in scores if x]
+            return RewardResponse(rewards=values, scores=values)
+
+    @app.get("/v1/tokenizer")
+    def tokenizer(request: Request) -> Response:
+        """The value model's tokenizer.json, by which a client checks its own ids; null if it has none."""
+        service.authorize(request)
+        own = service.scorer.tokenizer()
+        return Response(own.to_str() if own else "null", media_type="application/json")
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        """Answers once the model is loaded, with the limits in force. It needs no key."""
+        limits = {name: value for name, value in asdict(config).items() if name.startswith("max_")}
+        return {"status": "ok", "limits": limits | {"max_length": service.encoder.max_length}}
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        """For Prometheus."""
+        service.authorize(request)
+        return Response(prometheus.generate_latest(service.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _takes(schema: type[pydantic.BaseModel]) -> dict[str, Any]:
+    """Bodies are read by hand, after the key and the limits are checked, so OpenAPI must be told their shape."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema.model_json_schema()}}}}

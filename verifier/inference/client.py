@@ -1,0 +1,107 @@
+"""`Client`: `Scorer`'s methods over HTTP. It needs httpx and tokenizers, and no torch."""
+
+import json
+import os
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+from tokenizers import Tokenizer
+
+from verifier.errors import RunError, UserError
+from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
+
+_ITEMS_A_REQUEST = 256
+_RANDOM = random.SystemRandom()  # It leaves the caller's seeded generator alone, and differs between forks.
+_REST = 10.0  # seconds for which a replica that failed is tried last
+
+
+class _TooLarge(UserError):
+    pass
+
+
+class Client(Scoring):
+    """Spreads calls over the replicas at `urls`, and moves on when one fails. It pickles, and threads may share it.
+
+    It raises ValueError for input that is refused, and RuntimeError once `retries` more rounds have failed.
+    """
+
+    def __init__(
+        self, urls: str | Sequence[str], *, api_key: str | None = None, timeout: float = 600.0, retries: int = 6
+    ) -> None:
+        self._urls = [url.strip().rstrip("/") for url in (urls.split(",") if isinstance(urls, str) else urls)]
+        if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls) or retries < 0:
+            raise UserError("a client needs URLs that start with http:// or https://, and retries of 0 or more")
+        self._api_key, self._timeout, self._retries = api_key, timeout, retries
+        self._connections: dict[int, httpx.Client] = {}  # by process, since a fork must not share sockets
+        self._failed_at = dict.fromkeys(self._urls, -_REST)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_connections": {}, "_failed_at": dict.fromkeys(self._urls, -_REST)}
+
+    def details(
+        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
+    ) -> list[Score | None]:
+        triples = as_triples(prompts, completions, finished)
+        starts = range(0, len(triples), _ITEMS_A_REQUEST)
+        return [x for i in starts for x in self._score(triples[i : i + _ITEMS_A_REQUEST], i, token_values)]
+
+    def tokenizer(self) -> Tokenizer | None:
+        content = self._call("/v1/tokenizer")
+        return content and Tokenizer.from_str(json.dumps(content))
+
+    def _score(self, triples: list[tuple[Any, Any, bool]], offset: int, token_values: bool) -> list[Score | None]:
+        body = dict(zip(("prompts", "completions", "finished"), zip(*triples, strict=True), strict=True))
+        try:
+            answer = self._call("/v1/score", json.dumps(body | {"token_values": token_values}, default=_as_list))
+        except UserError as error:
+            if isinstance(error, _TooLarge) and (half := len(triples) // 2):
+                return self._score(triples[:half], offset, token_values) + self._score(
+                    triples[half:], offset + half, token_values
+                )
+            raise UserError(f"counting from item {offset}: {error}" if offset else str(error)) from None
+        try:
+            tokens = answer["token_values"] if token_values else [None] * len(triples)
+            rows = zip(triples, answer["values"], answer["probabilities"], answer["truncated"], tokens, strict=True)
+            return [None if value is None else Score(value, tuple(classes), *rest) for _, value, classes, *rest in rows]
+        except (KeyError, TypeError, ValueError) as error:
+            raise RunError(f"the answer is not a verifier server's: {str(answer)[:200]}") from error
+
+    def _call(self, route: str, body: str | None = None) -> Any:
+        faults: dict[str, str] = {}
+        for attempt in range(self._retries + 1):
+            time.sleep(attempt and min(0.25 * 2**attempt, 10) * _RANDOM.uniform(0.5, 1))
+            rested = time.monotonic() - _REST
+            for url in sorted(self._urls, key=lambda url: (self._failed_at[url] > rested, _RANDOM.random())):
+                try:
+                    response = self._http().request("POST" if body else "GET", url + route, content=body)
+                    if response.is_success:
+                        return response.json()
+                except (httpx.TransportError, ValueError) as error:
+                    faults[url] = f"{type(error).__name__}: {error}"
+                else:
+                    faults[url] = f"{response.status_code} {response.text[:500]}"
+                    if response.is_client_error and response.status_code not in (408, 429):
+                        raise (_TooLarge if response.status_code == 413 else UserError)(f"{url} answered {faults[url]}")
+                self._failed_at[url] = time.monotonic()
+        raise RunError(
+            f"no verifier server could score: {'; '.join(f'{url}: {fault}' for url, fault in faults.items())}"
+        )
+
+    def _http(self) -> httpx.Client:
+        if os.getpid() not in self._connections:
+            key = self._api_key or os.environ.get("VERIFIER_API_KEY")
+            self._connections[os.getpid()] = httpx.Client(
+                headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+                timeout=httpx.Timeout(self._timeout, connect=5),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
+            )
+        return self._connections[os.getpid()]
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise UserError(f"expected text, messages or token ids, and found a {type(value).__name__}")
+    return value.tolist()

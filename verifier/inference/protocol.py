@@ -1,0 +1,62 @@
+"""The bodies of the HTTP routes, and how OpenRLHF's are read."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from verifier.data.prompt_format import PromptFormat
+from verifier.errors import UserError
+from verifier.inference.scores import as_triples
+
+Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]
+_TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")
+
+
+class ScoreRequest(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    prompts: list[Item] = Field(description="Each is text, messages or token ids.")
+    completions: list[Item] = Field(description="One for each prompt.")
+    finished: bool | list[bool] = Field(True, description="Whether a text completion has ended.")
+    token_values: bool = Field(False, description="Also return a value for each completion token.")
+
+
+class ScoreResponse(BaseModel):
+    values: list[float | None] = Field(description="Null only where the server skips over-long input.")
+    probabilities: list[list[float] | None] = Field(description="Of incorrect, correct and unfinished.")
+    truncated: list[bool]
+    token_values: list[list[float] | None] | None = None
+
+
+class RewardRequest(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    query: list[str] = Field(description="The rendered prompt and the response, special tokens kept.")
+    prompts: list[str]
+
+
+class RewardResponse(BaseModel):
+    rewards: list[float]
+    scores: list[float]
+
+
+def reward_triples(
+    request: RewardRequest, own: PromptFormat | None, policy: PromptFormat | None
+) -> list[tuple[Any, Any, bool]]:
+    """A response that has ended holds its end-of-turn token already, so none is added to it."""
+    triples: list[tuple[Any, Any, bool]] = []
+    for prompt, query, _ in as_triples(request.prompts, request.query, False):
+        response = query.removeprefix(prompt)
+        if not query.startswith(prompt):
+            if policy or not (own and own.is_rendered(query)):
+                raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
+            triples.append(([], query, False))  # The last token's value does not depend on where the prompt ends.
+        elif policy:
+            ends = [end for end in (policy.end_of_turn, policy.tokenizer.eos_token) if end and response.endswith(end)]
+            triples.append((policy.unrender(prompt), response.removesuffix(ends[0] if ends else ""), bool(ends)))
+        elif own and not own.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
+            raise UserError("the prompt is in another chat template: start the server with --policy-tokenizer-path")
+        else:
+            triples.append((prompt, response, False))
+    return triples

@@ -1,0 +1,69 @@
+"""GRPO with credit for each token, from the verifier as a frozen critic."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from trl import GRPOTrainer
+
+from verifier.errors import UserError
+from verifier.rl._shared import Verifier, connect, rewards
+
+MIN_SCALE = 0.1
+"""Advantages are never divided by less, so that noise in nearly equal values stays small."""
+
+
+def generalized_advantages(values: list[float], start: float, gae_lambda: float) -> np.ndarray:
+    """GAE with no discount. A token's surprise is how far it moves the value, and the last value is the return."""
+    advantages = np.diff([start, *values])
+    for t in reversed(range(len(values) - 1)):
+        advantages[t] += gae_lambda * advantages[t + 1]
+    return advantages
+
+
+class DenseGRPOTrainer(GRPOTrainer):
+    """A token's advantage is (1 - `dense_weight`) of its group's outcome advantage and `dense_weight` of its own."""
+
+    def __init__(
+        self, *args: Any, verifier: Verifier, dense_weight: float = 0.5, gae_lambda: float = 0.95, **kwargs: Any
+    ) -> None:
+        if not (0 <= dense_weight <= 1 and 0 <= gae_lambda <= 1):
+            raise UserError("dense_weight and gae_lambda must be from 0 to 1")
+        super().__init__(*args, **kwargs)
+        if getattr(self.args, "use_liger_kernel", False):
+            raise UserError("the Liger loss takes one advantage a roll-out: turn off use_liger_kernel")
+        self._critic, self._dense_weight, self._gae_lambda = connect(verifier), dense_weight, gae_lambda
+        self._critic.check_tokenizer(self.processing_class)
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        batch = super()._generate_and_score_completions(inputs)
+        if self.model.training:
+            outcome, weight = batch["advantages"][:, None], self._dense_weight
+            batch["advantages"] = (1 - weight) * outcome + weight * self._token_advantages(batch).to(outcome)
+        return batch
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        batch = super()._prepare_inputs(generation_batch)
+        if batch["advantages"].ndim == 2:  # TRL trims each micro-batch's padding from all but the advantages.
+            batch["advantages"] = batch["advantages"][:, : batch["completion_ids"].shape[1]]
+        return batch
+
+    def _token_advantages(self, batch: dict[str, Any]) -> torch.Tensor:
+        prompts, completions = (
+            [ids[mask.bool()].tolist() for ids, mask in zip(batch[f"{part}_ids"], batch[f"{part}_mask"], strict=True)]
+            for part in ("prompt", "completion")
+        )
+        rows = [row for row, ids in enumerate(completions) if ids]  # TRL can mask a whole completion.
+        values = rewards(self._critic.token_values([prompts[row] for row in rows], [completions[row] for row in rows]))
+        # The model is not trained on prompts, so a prompt's value is the mean after its replies' first tokens.
+        firsts = defaultdict(list)
+        for row, own in zip(rows, values, strict=True):
+            firsts[tuple(prompts[row])].append(own[0])
+        advantages = np.zeros(batch["completion_ids"].shape)
+        for row, own in zip(rows, values, strict=True):
+            start = float(np.mean(firsts[tuple(prompts[row])]))
+            advantages[row, : len(own)] = generalized_advantages(own, start, self._gae_lambda)
+        if self.scale_rewards != "none":
+            advantages /= max(MIN_SCALE, np.sqrt(np.square(advantages).sum() / max(1, sum(map(len, values)))))
+        return torch.from_numpy(advantages)

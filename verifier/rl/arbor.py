@@ -1,0 +1,24 @@
+"""The verifier's rewards in the batches that Arbor trains on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from verifier.inference.scores import Finished
+from verifier.rl._shared import Verifier, connect, rewards
+
+
+class VerifierBatches:
+    def __init__(self, verifier: Verifier) -> None:
+        self._scoring = connect(verifier)
+
+    def __call__(
+        self, messages: list[Any], completions: Sequence[Any], finished: Finished = True
+    ) -> list[dict[str, Any]]:
+        """One prompt's `batch` for `/v1/fine_tuning/grpo/step`. A completion is text or an assistant message."""
+        replies = [
+            {"role": "assistant", "content": reply} if isinstance(reply, str) else reply for reply in completions
+        ]
+        values = rewards(self._scoring.score([messages] * len(replies), replies, finished=finished))
+        return [
+            {"messages": messages, "completion": x, "reward": value} for x, value in zip(replies, values, strict=True)
+        ]
