@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -9,24 +10,24 @@ import torch
 import transformers
 import tyro
 from bench import workloads
+from bench.counts import count_work, time_start_up
+from bench.inference import race_search, race_server
 from bench.races import Track, race_scoring, race_training
 
 from verifier.console import log, start_logging
-from verifier.data.columns import Columns
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import RollOuts, load_roll_outs
-from verifier.data.sources import open_splits
-from verifier.data.token_table import open_token_table
+from verifier.data.roll_outs import RollOuts
 from verifier.data.writers import write_rows
 from verifier.models.folders import find_model
+from verifier.models.storage import load_model, save_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Workload = Literal["paper-2", "paper-4", "paper-8", "rl", "unshared", "gsm8k", "long"]
+Workload = Literal["paper-2", "paper-4", "paper-8", "rl", "unshared", "search", "serve", "counts", "gsm8k", "long"]
 
 
 @dataclass(frozen=True)
 class Config:
-    workloads: tuple[Workload, ...] = ("paper-4", "rl", "unshared")
+    workloads: tuple[Workload, ...] = ("paper-4", "rl", "unshared", "search", "serve", "counts")
     """paper-N has the paper's data shape, with small groups of N. gsm8k and long need --data-path."""
     data_path: str | None = None
     """Real roll-outs as text: short ones for gsm8k, which runs SmolLM2, and long ones for long."""
@@ -49,7 +50,12 @@ def main(config: Config, scratch: Path) -> None:
 
     def made(name: str, rows: list[workloads.Row]) -> RollOuts:
         write_rows(scratch / f"{name}.jsonl", lambda: rows)
-        return _load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20)
+        return workloads.load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20)
+
+    def value_model() -> Path:
+        model, folder = load_model(backbone, new_head=3), Path(tempfile.mkdtemp(dir=scratch))
+        save_model(folder, model, model.state_dict())
+        return folder
 
     for name in config.workloads:
         if name.startswith("paper"):
@@ -62,22 +68,26 @@ def main(config: Config, scratch: Path) -> None:
             data = made(name, workloads.unshared_rows(256, 4096 // shrink))
             race_training("no sharing", backbone, data, 16, 1, track)
             race_scoring("no sharing", backbone, data, 64, 1, track)
+        elif name == "search":
+            race_search(value_model(), 1024 // shrink, track)
+        elif name == "serve":
+            race_server(value_model(), 1024 // shrink, track)
+        elif name == "counts":
+            rows = workloads.paper_rows(200, 16)
+            write_rows(scratch / "many.parquet", partial(iter, rows))
+            count_work(workloads.load(str(scratch / "many.parquet")), 16)
+            time_start_up(rows[:100], scratch)
         elif not config.data_path:
             raise SystemExit(f"{name} needs --data-path")
         elif name == "gsm8k":
-            data = _load(config.data_path, PromptFormat.load(find_model(SMOLLM2)), 16384)
+            data = workloads.load(config.data_path, PromptFormat.load(find_model(SMOLLM2)), 16384)
             race_training("short real groups on SmolLM2", find_model(SMOLLM2), data, 8, 4, track)
         else:
             prompt_format = PromptFormat.load(find_model(SMOLLM2))
             assert prompt_format
             wide = workloads.save_backbone(scratch / "wide", shape, len(prompt_format.tokenizer))
-            data = _load(config.data_path, prompt_format, min(16384, 32768 // shrink))
+            data = workloads.load(config.data_path, prompt_format, min(16384, 32768 // shrink))
             race_training("long real answers", wide, data, 8, 4, track)
-
-
-def _load(path: str, prompt_format: PromptFormat | None, max_length: int) -> RollOuts:
-    table = open_token_table(open_splits(path)["train"], Columns(), prompt_format)
-    return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import tyro
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict
 from torchrl.data import ListStorage, ReplayBuffer
-from torchrl.data.llm import History, TopKRewardSelector
+from torchrl.data.llm import History
 from torchrl.envs.llm import ChatEnv
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
@@ -29,8 +29,8 @@ class Config:
     rounds: int = 100
     problems_per_round: int = 16
     group_size: int = 8
-    top_k: int = 2
-    """Of a problem's roll-outs above its median reward, keep this many."""
+    top_k: int = 4
+    """Keep this many of each problem's roll-outs."""
     buffer_size: int = 512
     steps_per_round: int = 4
     batch_size: int = 16
@@ -56,7 +56,7 @@ class Collector:
         self.env = chat.append_transform(VerifierTransform(config.verifier))
 
     def collect(self, problems: list[str], weights: Any = None) -> list[TensorDict]:
-        """One trajectory of one step for each roll-out."""
+        """Each problem's roll-outs in turn."""
         if weights:
             self.model.load_state_dict(weights)
         queries = [problem for problem in problems for _ in range(self.config.group_size)]
@@ -79,17 +79,16 @@ class Collector:
         state["history"].full = History.from_chats(full)
         rewards = self.env.step(state.set("finished", ends.any(1)))["next", "reward"]
 
-        trajectories = []
-        for i, query in enumerate(queries):
+        roll_outs = []
+        for i, reward in enumerate(rewards):
             prompt = prompts["input_ids"][i][prompts["attention_mask"][i].bool()].cpu()
-            step = {"prompt": query, "prompt_ids": prompt, "reply_ids": replies[i][real[i]]}
-            trajectories.append(TensorDict(step | {"next": {"reward": rewards[i], "done": torch.tensor([True])}}))
-        return trajectories
+            roll_outs.append(TensorDict(prompt_ids=prompt, reply_ids=replies[i][real[i]], reward=reward))
+        return roll_outs
 
 
 def fine_tuning_loss(model: Any, batch: Any) -> torch.Tensor:
-    ids = [torch.cat([step["prompt_ids"], step["reply_ids"]]) for step in batch]
-    labels = [torch.cat([torch.full_like(step["prompt_ids"], -100), step["reply_ids"]]) for step in batch]
+    ids = [torch.cat([item["prompt_ids"], item["reply_ids"]]) for item in batch]
+    labels = [torch.cat([torch.full_like(item["prompt_ids"], -100), item["reply_ids"]]) for item in batch]
     pad = torch.nn.utils.rnn.pad_sequence
     return model(pad(ids, True).to(model.device), labels=pad(labels, True, -100).to(model.device), use_cache=False).loss
 
@@ -112,21 +111,24 @@ def main(config: Config) -> None:
         collector = Collector(config, (model, tokenizer))
     for number in range(1, config.rounds + 1):
         chosen = rng.sample(problems, config.problems_per_round)
-        trajectories = ray.get(pending) if config.ray else collector.collect(chosen)
+        roll_outs = ray.get(pending) if config.ray else collector.collect(chosen)
         if config.ray and number < config.rounds:
             pending = actor.collect.remote(chosen, {name: w.cpu() for name, w in model.state_dict().items()})
 
-        selector = TopKRewardSelector(config.group_size, config.top_k, prompt_key="prompt", verbose=False)
-        for trajectory in trajectories:
-            if (best := selector.inv(lazy_stack([trajectory]))) is not None:
-                buffer.extend(list(best.unbind(0)))
-        for _ in range(config.steps_per_round if len(buffer) else 0):
+        # Not torchrl's TopKRewardSelector: it drops ties with the median, so where most samples are the same
+        # correct answer it keeps only the wrong ones that the verifier overrates.
+        for start in range(0, len(roll_outs), config.group_size):
+            group = sorted(
+                roll_outs[start : start + config.group_size], key=lambda roll_out: -roll_out["reward"].item()
+            )
+            buffer.extend(group[: config.top_k])
+        for _ in range(config.steps_per_round):
             fine_tuning_loss(model.train(), buffer.sample(config.batch_size)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        reward = sum(trajectory["next", "reward"].item() for trajectory in trajectories) / len(trajectories)
+        reward = sum(roll_out["reward"].item() for roll_out in roll_outs) / len(roll_outs)
         print(f"round {number}/{config.rounds}  reward {reward:.3f}  buffer {len(buffer)}", flush=True)
     model.save_pretrained(config.output_dir)
     tokenizer.save_pretrained(config.output_dir)

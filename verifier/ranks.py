@@ -117,7 +117,7 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
         prefix = store.get(f"answer/{own}").decode()
         store.set(f"{prefix}/confirmed/{rank}", "")
         return prefix
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     waiting = list(range(1, size))
     while waiting := [other for other in waiting if not store.check([f"{own}/confirmed/{other}"])]:
         if time.monotonic() > deadline:

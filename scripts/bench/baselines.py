@@ -28,7 +28,10 @@ def _packed_attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None,
     if has_flash_kernel(q.device, q.dtype):
         return varlen_attention(q, k, v, forest, extras["scaling"]).transpose(1, 2), None
     sequences = zip(*(x.split([stop - start for start, stop in forest.segments], 2) for x in (q, k, v)), strict=True)
-    parts = [F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True).transpose(1, 2) for qkv in sequences]
+    parts = [
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+        for q, k, v in sequences
+    ]
     return torch.cat(parts, 1), None
 
 

@@ -22,7 +22,6 @@ from verifier.ranks import Ranks
 from verifier.training.batches import Batcher, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
-from verifier.training.setup import budget_of
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,11 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
         max_lr=0,
         precision=track.precision,
         gradient_checkpointing=track.checkpointing,
+        activation_gib=0 if track.checkpointing else None,  # every layer, as in the baselines
+        micro_batch_tokens=32768 if track.checkpointing else None,
     )
     learner = Learner(model, config, ranks)
-    budget = budget_of(learner)
+    budget = learner.budget
     batcher = Batcher(data, config, budget, ranks)
     micro_batches, baseline = step_batches(batcher), Baseline(folder, model, track.device, track.checkpointing)
     batches = _batches(data, batch_size, group_size, track.rounds)
@@ -82,7 +83,9 @@ def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, grou
     batches = _batches(data, batch_size, group_size, track.rounds)
 
     def tree(number: int) -> list[float | None]:
-        return [score and score.value for score in engine.run([Encoded(x.ids, x.start) for x in batches[number]])]
+        return [
+            score.value if score else None for score in engine.run([Encoded(x.ids, x.start) for x in batches[number]])
+        ]
 
     contenders: dict[str, Contender] = {
         "prefix tree": tree,

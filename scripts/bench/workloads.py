@@ -7,6 +7,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from verifier.data.columns import Columns
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.roll_outs import RollOuts, load_roll_outs
+from verifier.data.sources import open_splits
+from verifier.data.token_table import open_token_table
+
 Row = dict[str, list[Any]]
 VOCABULARY = 1000
 
@@ -31,6 +37,11 @@ def save_backbone(folder: Path, shape: dict[str, int], vocabulary: int = VOCABUL
     config = Qwen2Config(vocab_size=vocabulary, tie_word_embeddings=True, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
+
+
+def load(path: str, prompt_format: PromptFormat | None = None, max_length: int = 1 << 20) -> RollOuts:
+    table = open_token_table(open_splits(path)["train"], Columns(), prompt_format)
+    return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
 
 
 def paper_rows(problems: int, shrink: int) -> list[Row]:

@@ -61,7 +61,7 @@ def write(folder, cases):
 
 @pytest.mark.parametrize(("ranks", "sharding"), [(1, "ddp"), (2, "ddp"), (3, "ddp"), (3, "fsdp")])
 def test_loss_and_gradients_equal_a_padded_batchs_on_every_rank(value_model, tmp_path, ranks, sharding):
-    options = {"sharding": sharding, "gradient_checkpointing": ranks != 2}
+    options = {"sharding": sharding, "activation_gib": 0.002 if ranks == 2 else 0}
     launch.Forked(ranks, check_cases, value_model, write(tmp_path, CASES), **options).succeed()
 
 

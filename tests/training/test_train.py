@@ -58,7 +58,7 @@ def test_the_curve_is_a_plain_adamw_loops(train, value_model, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"ranks": 2, "micro_batch_size": 1}, {"ranks": 3, "micro_batch_tokens": 40}, {"gradient_checkpointing": False}],
+    [{"ranks": 2, "micro_batch_size": 1}, {"ranks": 3, "micro_batch_tokens": 40}, {"activation_gib": 0}],
 )
 def test_ranks_and_memory_settings_change_no_figure_even_with_dropout(train, tmp_path, changes):
     runs = train(), train(output_dir=tmp_path / "other", **changes)
@@ -121,7 +121,13 @@ def test_attention_dropout_applies(train, tmp_path):
 def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path):
     from torch._dynamo.utils import counters
 
-    options = {"compile": True, "eval_every": 0, "output_dir": tmp_path / "compiled", "disable_lr_schedule": True}
+    options = {
+        "compile": True,
+        "activation_gib": 0,
+        "eval_every": 0,
+        "output_dir": tmp_path / "compiled",
+        "disable_lr_schedule": True,
+    }
     train(**options, num_steps=2)
     graphs = counters["stats"]["unique_graphs"]
     compiled = train(**options, num_steps=10)

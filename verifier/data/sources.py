@@ -105,7 +105,9 @@ def choose_split(splits: dict[str, Source], *preferred: str) -> Source:
 def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
     if not isinstance(loaded, dict):
         return {"train": Source(name, dataset=loaded)}
-    return {_SPLIT_NAMES.get(key, key): Source(f"{name} ({key})", dataset=split) for key, split in loaded.items()}
+    return {
+        _SPLIT_NAMES.get(key) or str(key): Source(f"{name} ({key})", dataset=split) for key, split in loaded.items()
+    }
 
 
 def _folder_splits(folder: Path) -> dict[str, Source]:

@@ -51,7 +51,7 @@ def spearman(a: np.ndarray, b: np.ndarray) -> float | None:
     if not np.ptp(a) or not np.ptp(b):
         return None
     ranks = [np.searchsorted(np.sort(x), x, "left") + np.searchsorted(np.sort(x), x, "right") for x in (a, b)]
-    return float(np.corrcoef(*ranks)[0, 1])
+    return float(np.corrcoef(np.array(ranks, float))[0, 1])
 
 
 def calibration_sums(values: np.ndarray, targets: np.ndarray) -> np.ndarray:

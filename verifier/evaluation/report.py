@@ -26,6 +26,7 @@ class Line:
     """In the unit square."""
     band: Sequence[tuple[float, float]] = ()
     dashed: bool = False
+    radii: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,10 @@ def _position_chart(buckets: list[dict[str, Any]]) -> Chart:
 
 
 def _calibration_chart(bins: list[dict[str, float]]) -> Chart:
+    radii = [1.5 + 6 * math.sqrt(b["count"] / max(other["count"] for other in bins)) for b in bins]
     lines = [
         Line("perfect", "#222", [(0, 0), (1, 1)], dashed=True),
-        Line("share correct", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins]),
+        Line("share correct", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins], radii=radii),
     ]
     return Chart("value at the last token", [(i / 4, f"{i / 4:g}") for i in range(5)], (0, 1), lines)
 

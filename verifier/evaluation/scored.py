@@ -23,6 +23,8 @@ class ScoredRollOut:
     prompt: Content
     completion: Content
     finished: bool
+    after_roll_in: bool
+    """Part of its reasoning is in the roll-in, and not in `completion`."""
     label: float | None
     gold: Any
     value: float | None
@@ -33,7 +35,9 @@ class ScoredRollOut:
     @property
     def text(self) -> str | None:
         if isinstance(self.completion, np.ndarray):
-            return "".join(self.token_texts) if self.token_texts and not self.truncated else None
+            return (
+                "".join(self.token_texts) if self.token_texts and not (self.truncated or self.after_roll_in) else None
+            )
         return as_text(self.completion)
 
     @property
@@ -89,11 +93,16 @@ def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[Sc
         check_parallel(name, found, count)
         return found
 
+    shown = isinstance(row.get("prompt"), str)  # Collected rows have the text beside the ids.
+    after_roll_in = len({len(roll_in) for roll_in in group.prompts}) > 1
     return [
         ScoredRollOut(
             place,
             group.problem or place,
-            *triple,
+            prompt=row["prompt"] if shown and isinstance(prompt, np.ndarray) else prompt,
+            completion=completion,
+            finished=finished,
+            after_roll_in=after_roll_in,
             label=label,
             gold=row[answer_key] if answer_key else None,
             value=None if value is None else _probabilities([value], "value").item(),
@@ -101,7 +110,7 @@ def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[Sc
             token_values=None if values is None else _probabilities(values, "token_values"),
             token_texts=texts if values and texts and len(texts) == len(values) else None,
         )
-        for triple, label, value, truncated, values, texts in zip(
+        for (prompt, completion, finished), label, value, truncated, values, texts in zip(
             group.triples, labels, *map(cells, ("value", "truncated", "token_values", "token_texts")), strict=True
         )
     ]

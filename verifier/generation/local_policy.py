@@ -31,7 +31,8 @@ class LocalPolicy:
             folder, config=load_config(folder), dtype=dtype, use_safetensors=True, trust_remote_code=False
         ).to(device)
         own = self._model.generation_config.eos_token_id
-        self._stops = {*(own if isinstance(own, list) else [own]), prompt_format.end_of_turn_id} - {None}
+        stops = [*(own if isinstance(own, list) else [own]), prompt_format.end_of_turn_id]
+        self._stops = {token for token in stops if token is not None}
         # The model's own penalties and cut-offs would change what is sampled, unseen.
         self._model.generation_config = transformers.GenerationConfig(
             eos_token_id=sorted(self._stops) or None, pad_token_id=0

@@ -39,7 +39,8 @@ class Problem:
 
 def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool) -> list[Problem]:
     source = choose_split(open_splits(config.data_path), "train")
-    columns, problems = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key), []
+    columns = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key)
+    problems: list[Problem] = []
     for number, (place, row) in enumerate(islice(source.rows(), config.max_problems)):
         with located(place):
             key = columns.find("question", row) if not config.prompt_key else None

@@ -95,7 +95,7 @@ class Searcher:
         found = iter([text and text.strip() for text in replies] if exact else ballots.extract(replies))
         numbers = ballots.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
         return [
-            Graded(own, own_texts, labels and [next(labels) for _ in own], answers)
+            Graded(own, own_texts, [next(labels) for _ in own] if labels else None, answers)
             for own, own_texts, answers in zip(beams, texts, numbers, strict=True)
         ]
 

@@ -133,7 +133,7 @@ class ServerPolicy:
         return self._format.tokenizer.encode("") == ids[:1]
 
     def _post(self, prompt: str | list[int], max_tokens: int, seed: int, asks_ids: bool = False) -> Any:
-        body = {"model": self._server.model, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
+        body: dict[str, Any] = {"model": self._server.model, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
         body |= {"temperature": self._config.temperature, "top_p": self._config.top_p}
         answer = self._server.call("completions", body | ({"return_token_ids": True} if asks_ids else {}))
         if not isinstance(answer, dict) or not answer.get("choices"):

@@ -63,7 +63,7 @@ class Client(Scoring):
                 )
             raise UserError(f"counting from item {offset}: {error}" if offset else str(error)) from None
         try:
-            tokens = answer["token_values"] if token_values else [None] * len(triples)
+            tokens: Any = answer["token_values"] if token_values else [None] * len(triples)
             rows = zip(triples, answer["values"], answer["probabilities"], answer["truncated"], tokens, strict=True)
             return [None if value is None else Score(value, tuple(classes), *rest) for _, value, classes, *rest in rows]
         except (KeyError, TypeError, ValueError) as error:

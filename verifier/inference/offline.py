@@ -99,8 +99,9 @@ def score_file(
     folder = ranks.first_then_rest(lambda: find_model(model_path))
     encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, config, ranks.device))
     job = Job(source, columns, encoder, engine, token_values)
+    stamp = source.stamp
     identity = [
-        [source.stamp, *(getattr(columns, field.name) for field in fields(Columns))],
+        [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [weights_fingerprint(folder), encoder.prompt_format and encoder.prompt_format.fingerprint],
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
     ]
@@ -146,7 +147,7 @@ def score_file(
                 counts.update(part["counts"])
                 for entry, added in zip(chunk, part["rows"], strict=True):
                     yield {name: cell for name, cell in entry.row.items() if name not in ADDED} | added
-            if source.stamp != identity[0][0]:
+            if source.stamp != stamp:
                 raise UserError(f"{source.name} changed while it was being scored: run again")
 
         total = ranks.together(check)[0]

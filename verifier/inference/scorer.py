@@ -54,4 +54,4 @@ class Scorer(Scoring):
 
     def tokenizer(self) -> Tokenizer | None:
         prompt_format = self._encoder.prompt_format
-        return prompt_format and prompt_format.tokenizer.backend_tokenizer
+        return prompt_format.tokenizer.backend_tokenizer if prompt_format else None

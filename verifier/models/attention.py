@@ -34,10 +34,14 @@ def _tree_attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     tree: Tree | None = None,
+    query_rows: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     if tree is None or attention_mask is not None or any(extras.get(x) is not None for x in ("softcap", "s_aux")):
         raise UserError(f"{type(module).__name__} adds a mask, a cap or sinks of its own")
+    shape = q.transpose(1, 2).shape
+    if query_rows is not None:
+        q = q.transpose(1, 2).index_select(1, query_rows).transpose(1, 2)
     q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast the rotary embedding leaves these in fp32.
     if tree.recall:
         k, v = tree.recall(k, v)
@@ -48,7 +52,8 @@ def _tree_attention(
         out = blockwise_attention(q, k, v, tree, scale)
     else:
         out = reference_attention(q, k, v, tree, scale, dropout)
-    return out.transpose(1, 2), None
+    out = out.transpose(1, 2)
+    return out if query_rows is None else out.new_zeros(shape).index_copy_(1, query_rows, out), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -34,7 +34,7 @@ def load_config(folder: Path) -> Any:
 
 def load_head(folder: Path) -> dict[str, Tensor]:
     """The value head's weights; empty for a model that has none."""
-    head = {}
+    head: dict[str, Tensor] = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, "pt") as file:

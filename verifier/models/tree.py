@@ -39,7 +39,7 @@ class Varlen(NamedTuple):
 class Tree:
     """Tokens in depth-first order. Token j's subtree is [j, ends[j]), so i attends to j if j <= i < ends[j].
 
-    Every token is a key. `active` marks those that are queries too: all, unless some are recalled from a cache.
+    Every token is a key. `active` marks those that are queries too: all, less any that are cached or unread.
     """
 
     def __init__(
@@ -64,6 +64,12 @@ class Tree:
         tensor = torch.from_numpy(array)
         # From pinned memory the copy does not wait for the kernels that are already queued.
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def narrowed(self, queries: np.ndarray) -> "Tree":
+        """The same keys, with only these tokens active."""
+        active = np.zeros(len(self), bool)
+        active[queries] = True
+        return Tree(self.tokens, self.positions, self.ends, self.device, active, self.recall)
 
     def visible(self, start: int, stop: int) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""

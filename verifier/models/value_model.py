@@ -16,6 +16,7 @@ from verifier.models.exactness import check_backbone, check_flash_kernel, head_d
 from verifier.models.tree import Tree
 
 DROPOUT_MASKS = 65521
+_PRE_NORM_FAMILIES = ("qwen2", "qwen3", "llama", "mistral")  # whose layers are as `_narrow_last_layer` has it
 
 
 class ValueModel(nn.Module):
@@ -32,17 +33,25 @@ class ValueModel(nn.Module):
         self.config = backbone.config
         self.num_labels = num_labels
         self.compute_dtype = torch.float32
+        self.layers_kept = 0
+        """Under `checkpoint_layers`, how many of the last layers keep their activations all the same."""
+        self._narrows = backbone.config.model_type in _PRE_NORM_FAMILIES
+        if self._narrows:
+            self.layers[-1].forward = partial(_narrow_last_layer, self.layers[-1])
         self.eval()
 
     def forward(self, tree: Tree, read: np.ndarray, dropout: float = 0.0, seed: int = 0) -> Tensor:
         """Logits [len(read), labels] in fp32, at the active tokens whose indices are in `read`."""
-        arrays = tree.tokens[tree.active], tree.positions[tree.active], tree.rows[read]
-        tokens, positions, index = map(tree.to_device, arrays)
+        tokens, positions = tree.to_device(tree.tokens[tree.active]), tree.to_device(tree.positions[tree.active])
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "tree": tree}
+        last = tree.narrowed(read) if self._narrows else tree
+        if self._narrows:
+            inputs |= {"last_tree": last, "last_rows": tree.to_device(tree.rows[:-1][last.active])}
         with torch.autocast(tree.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
-            output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree=tree)
-            hidden = output.last_hidden_state[0].index_select(0, index)
+            hidden = self.model(**inputs).last_hidden_state[0].index_select(0, tree.to_device(last.rows[read]))
             if dropout:
-                hidden = hidden * _dropout_mask(tokens[index], positions[index], hidden.shape[1], dropout, seed)
+                identities = tree.to_device(tree.tokens[read] * 7919 + tree.positions[read] * 40503)
+                hidden = hidden * _dropout_mask(identities, hidden.shape[1], dropout, seed)
             hidden = self.score[1](self.score[0](hidden))
         return self.score[2](hidden.float())  # In bf16, logits would tie where the values differ.
 
@@ -74,15 +83,34 @@ class ValueModel(nn.Module):
         return self.eval().requires_grad_(False)
 
     def compile_layers(self) -> None:
-        self._wrap_layers(partial(torch.compile, dynamic=True))
+        for layer in self.layers:
+            layer.forward = torch.compile(layer.forward, dynamic=True)
 
     def checkpoint_layers(self) -> None:
-        """Keep only each layer's input, and run the layer again in the backward pass. Call after compiling."""
-        self._wrap_layers(lambda forward: partial(checkpoint, forward, use_reentrant=False))
+        """Keep only a layer's input, and run the layer again in the backward pass. Call it after compiling."""
 
-    def _wrap_layers(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        for layer in self.layers:
-            layer.forward = wrap(layer.forward)
+        def run(above: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if above < self.layers_kept:
+                return forward(*args, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+        for above, layer in enumerate(reversed(self.layers)):
+            layer.forward = partial(run, above, layer.forward)
+
+
+def _narrow_last_layer(
+    layer: Any, hidden: Tensor, *, position_embeddings: Any, last_tree: Tree, last_rows: Tensor, **_: Any
+) -> Tensor:
+    """The last layer's output only at the tokens that are read. The others just give their keys and values."""
+    attended, _weights = layer.self_attn(
+        hidden_states=layer.input_layernorm(hidden),
+        position_embeddings=position_embeddings,
+        attention_mask=None,
+        tree=last_tree,
+        query_rows=last_rows,
+    )
+    hidden = hidden.index_select(1, last_rows) + attended.index_select(1, last_rows)
+    return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
 
 
 def _bf16_is_fast(device: torch.device, width: int) -> bool:
@@ -92,11 +120,11 @@ def _bf16_is_fast(device: torch.device, width: int) -> bool:
     return torch.cpu._is_avx512_bf16_supported() and width >= 512
 
 
-def _dropout_mask(tokens: Tensor, positions: Tensor, width: int, p: float, seed: int) -> Tensor:
+def _dropout_mask(identities: Tensor, width: int, p: float, seed: int) -> Tensor:
     """[tokens, width]: for each token, a window of one random sequence, chosen by its id and position.
 
     A token's mask so depends on neither the packing nor the number of ranks.
     """
-    generator = torch.Generator(tokens.device).manual_seed(seed)
-    keep = torch.rand(DROPOUT_MASKS + width, generator=generator, device=tokens.device) >= p
-    return (keep / (1 - p)).unfold(0, width, 1)[(tokens * 7919 + positions * 40503) % DROPOUT_MASKS]
+    generator = torch.Generator(identities.device).manual_seed(seed)
+    keep = torch.rand(DROPOUT_MASKS + width, generator=generator, device=identities.device) >= p
+    return (keep / (1 - p)).unfold(0, width, 1)[identities % DROPOUT_MASKS]

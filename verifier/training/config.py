@@ -74,11 +74,13 @@ class TrainConfig(Columns):
     """The largest gradient norm; off at 0 or less."""
 
     micro_batch_tokens: int | None = None
-    """Tree tokens in one pass. By default 32,768 on a GPU and 8,192 on a CPU. It never changes the result."""
+    """Tree tokens in one pass. By default what fits on a GPU, and 8,192 on a CPU. It never changes the result."""
     micro_batch_size: int | None = None
     """A cap on the roll-outs in one pass. It can only reduce sharing."""
     gradient_checkpointing: bool = True
-    """Recompute each layer in the backward pass, to save memory."""
+    """Recompute as many layers in the backward pass as memory needs."""
+    activation_gib: float | None = None
+    """Memory for activations; at 0 every layer is recomputed. By default most of what a GPU has left, or 4 on a CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What matrix products run in; auto is bf16 where that is faster. Weights and moments are always fp32."""
     compile: bool = False
@@ -110,7 +112,7 @@ class TrainConfig(Columns):
     def __post_init__(self) -> None:
         check_at_least(self, 1, "num_steps", "total_batch_size", "small_group_size", "max_length", "data_num_response")
         check_at_least(self, 1, "micro_batch_tokens", "micro_batch_size", "lora_rank")
-        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps")
+        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
         for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):

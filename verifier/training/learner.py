@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from verifier.console import log
+from verifier.data.dealing import Budget
 from verifier.errors import RunError
 from verifier.models.objectives import bradley_terry_losses, outcome_losses
 from verifier.models.value_model import ValueModel
@@ -15,6 +16,7 @@ from verifier.ranks import Ranks
 from verifier.training.batches import MicroBatch
 from verifier.training.config import TrainConfig
 from verifier.training.lora import add_adapters, merged
+from verifier.training.memory import default_micro_batch_tokens, estimate_memory
 from verifier.training.parallel import accumulating, distribute, whole
 from verifier.training.schedule import learning_rate
 
@@ -42,6 +44,9 @@ class Learner:
         if config.lora_rank:
             add_adapters(model, config.lora_rank, config.use_dora)
         model.set_precision(config.precision, ranks.device)
+        self.memory = estimate_memory(model, config, ranks)
+        tokens = config.micro_batch_tokens or default_micro_batch_tokens(self.memory, config, ranks.device)
+        self.budget = Budget(tokens, config.micro_batch_size, model.pair_cost)
         if config.compile:
             model.compile_layers()
         if config.gradient_checkpointing:
@@ -84,6 +89,7 @@ class Learner:
         torch.manual_seed(own_seed)  # No generator's state needs saving.
         total = torch.zeros((), device=self.ranks.device)
         for batch in batches:
+            self.model.layers_kept = self.memory.layers_to_keep(batch.tree)
             with accumulating(self.module, last=batch is batches[-1]):
                 loss = self._loss(self.module(batch.tree, batch.read, self.config.p_dropout, head_seed), batch)
                 (loss * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
@@ -97,7 +103,7 @@ class Learner:
 
     def resume_tensors(self) -> dict[str, Tensor]:
         """The live tensors that resuming needs beside the model folder: save them, or load into them."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self.trained.items():
             state = self.optimizer.state[parameter]
             if not state:

@@ -12,7 +12,7 @@ from verifier.training.batches import Batcher, prefetch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner, StepResult
 from verifier.training.run_folder import RunFolder, check_is_run_folder, finished_unsaved
-from verifier.training.setup import Inputs, budget_of, build_learner, load_inputs
+from verifier.training.setup import Inputs, build_learner, load_inputs
 from verifier.training.signals import stop_requests
 from verifier.training.trackers import check_installed
 from verifier.training.validation import validate
@@ -32,8 +32,8 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         log.info("The run in %s is already finished", config.run_folder)
         return
     learner = build_learner(inputs, ranks)
-    batches = step_batches(Batcher(inputs.train, config, budget_of(learner), ranks))
-    validation = inputs.validation and Batcher(inputs.validation, config, budget_of(learner), ranks)
+    batches = step_batches(Batcher(inputs.train, config, learner.budget, ranks))
+    validation = inputs.validation and Batcher(inputs.validation, config, learner.budget, ranks)
 
     def evaluate(step: int) -> dict[str, float]:
         return (
@@ -41,8 +41,8 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         )
 
     with RunFolder(inputs, ranks) as run:
-        if inputs.checkpoint and inputs.saved:  # The run may have died between saving its step and logging it.
-            run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(inputs.checkpoint)) or evaluate(start))
+        if (checkpoint := inputs.checkpoint) and inputs.saved:  # It may have died between saving and logging.
+            run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(checkpoint)) or evaluate(start))
         if start >= config.num_steps:
             log.info("The run in %s is already finished, at step %d", config.run_folder, start)
             return
@@ -73,7 +73,8 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
 def _announce(inputs: Inputs, learner: Learner) -> None:
     trained, ranks = sum(parameter.numel() for parameter in learner.trained.values()), learner.ranks
     dtype = str(learner.model.compute_dtype).removeprefix("torch.")
-    log.info(f"Training {trained:,} weights in {dtype} on {ranks.size} x {ranks.device.type}")
+    where = f"{ranks.size} x {ranks.device.type}, up to {learner.budget.tokens:,} tokens a pass"
+    log.info(f"Training {trained:,} weights in {dtype} on {where}")
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
             correct = (data.index["label"][data.selected] == 1).mean()

@@ -101,7 +101,9 @@ class RunFolder:
                 write_json(checkpoint / VALIDATION_FILE, figures)
             if self.uploader:
                 self.uploader.submit(checkpoint)
-            checkpoints.prune(self.path, self.inputs.config.max_keep_ckpts, self.uploader and self.uploader.uploading)
+            checkpoints.prune(
+                self.path, self.inputs.config.max_keep_ckpts, self.uploader.uploading if self.uploader else None
+            )
 
 
 def _description(inputs: Inputs) -> dict[str, object]:

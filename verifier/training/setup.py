@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from verifier.console import log
-from verifier.data.dealing import Budget
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts
 from verifier.errors import UserError
@@ -56,7 +55,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
         prompt_format = format_of_data([train, validation or train], prompt_format, config)
         fingerprints = {
             "model": model_fingerprint,
-            "prompt format": prompt_format and json.dumps(prompt_format.record),
+            "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
             "training data": train.fingerprint,
             "validation data": validation.fingerprint if validation else None,
         }
@@ -82,12 +81,6 @@ def build_learner(inputs: Inputs, ranks: Ranks) -> Learner:
         checkpoints.load_tensors(inputs.checkpoint, learner.resume_tensors(), ranks)
         log.info("Resuming from %s", inputs.checkpoint)
     return learner
-
-
-def budget_of(learner: Learner) -> Budget:
-    config = learner.config
-    tokens = config.micro_batch_tokens or (32768 if learner.ranks.device.type == "cuda" else 8192)
-    return Budget(tokens, config.micro_batch_size, learner.model.pair_cost)
 
 
 def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | None) -> tuple[Path, str | None]:

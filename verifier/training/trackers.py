@@ -77,7 +77,12 @@ def _tensorboard(start: Start) -> Client:
     writer = SummaryWriter(str(start.config.run_folder / "tensorboard"), purge_step=start.step, flush_secs=10)
     # TensorBoard reads text as Markdown; indented, it stays text.
     writer.add_text("config", "\n".join(f"    {name}: {value!r}" for name, value in start.settings.items()), start.step)
-    return Client(lambda step, figures: [writer.add_scalar(*item, step) for item in figures.items()], writer.close)
+
+    def add(step: int, figures: dict[str, float]) -> None:
+        for name, figure in figures.items():
+            writer.add_scalar(name, figure, step)
+
+    return Client(add, writer.close)
 
 
 def _wandb(start: Start) -> Client:

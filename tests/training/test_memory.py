@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+
+from tests import makers
+from verifier.models.storage import load_model
+from verifier.models.tree import Tree
+from verifier.ranks import Ranks
+from verifier.training.config import TrainConfig
+from verifier.training.learner import Learner
+from verifier.training.memory import default_micro_batch_tokens, estimate_memory
+
+CPU = torch.device("cpu")
+TREE = Tree(np.arange(2000) % 200, np.arange(2000), np.full(2000, 2000), CPU)
+
+
+def bytes_kept(folder, **settings):
+    learner = Learner(load_model(folder, new_head=3), TrainConfig(**settings), Ranks(0, 1, CPU))
+    learner.model.layers_kept, kept = learner.memory.layers_to_keep(TREE), {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        output = learner.model(TREE, np.arange(2000))
+    assert output.requires_grad
+    return sum(kept.values()), learner.model.layers_kept
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}, {"use_dora": True, "lora_rank": 2}])
+def test_as_many_layers_keep_their_activations_as_the_allowance_holds(tmp_path, family, settings):
+    folder = makers.save_lm(tmp_path, family, num_hidden_layers=8, intermediate_size=160)
+    (least, none), (most, every) = (bytes_kept(folder, activation_gib=gib, **settings) for gib in (0, 9))
+    some_bytes, some = bytes_kept(folder, activation_gib=most / 2**30, **settings)
+    assert 0 == none < some < every == 8
+    assert least < some_bytes <= most
+    assert bytes_kept(folder, activation_gib=0.7 * most / 2**30, **settings)[0] <= 0.7 * most
+
+
+def test_a_gpus_default_micro_batch_follows_its_free_memory(lm, monkeypatch):
+    gpu, config, model = torch.device("cuda", 0), TrainConfig(), load_model(lm, new_head=3)
+    tokens = []
+    for free in (1 << 20, 1 << 28, 1 << 29, 1 << 40):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
+        tokens.append(default_micro_batch_tokens(estimate_memory(model, config, Ranks(0, 1, gpu)), config, gpu))
+    assert tokens == [4096, tokens[1], pytest.approx(2 * tokens[1], rel=0.01), 65536]

@@ -1,0 +1,65 @@
+"""How large a micro-batch is, and how many layers it recomputes, for the memory that the device has."""
+
+from dataclasses import dataclass
+
+import torch
+
+from verifier.models.attention_gpu import has_flash_kernel
+from verifier.models.exactness import head_dim, kv_heads
+from verifier.models.tree import Tree
+from verifier.models.value_model import ValueModel
+from verifier.ranks import Ranks
+from verifier.training.config import TrainConfig
+
+_CPU_ALLOWANCE, _CPU_TOKENS = 4 << 30, 8192
+_GPU_SHARE, _GPU_TOKENS = 0.6, (4096, 65536)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. The estimates err on the high side."""
+
+    allowance: float
+    """For activations."""
+    layers: int
+    kept: float
+    """What one layer keeps of one token for the backward pass, if it is not recomputed."""
+    floor: float
+    """What one token needs with every layer recomputed: each layer's input, and one layer at work."""
+    gathered: float
+    """What one layer keeps of each key that the GPU kernel gathers."""
+
+    def layers_to_keep(self, tree: Tree) -> int:
+        keys = len(tree.varlen.key_index) if self.gathered else 0
+        spare = self.allowance - len(tree) * self.floor
+        return int(max(0, min(self.layers, spare / (len(tree) * self.kept + keys * self.gathered))))
+
+
+def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Memory:
+    """Call it while the model is whole and on the CPU."""
+    width, item, layers = model.config.hidden_size, model.compute_dtype.itemsize, len(model.layers)
+    weights = list(model.layers[0].parameters()) if layers else []
+    kept = 1.5 * item * sum(sum(weight.shape) for weight in weights if weight.ndim == 2) + 16 * width
+    floor = 4 * width * layers + 3 * kept
+    flash = has_flash_kernel(ranks.device, model.compute_dtype)
+    linear = flash or (ranks.device.type == "cpu" and not config.attention_dropout)
+    if not linear or any(weight.ndim > 2 for weight in weights):  # Masked attention and experts are not modelled.
+        kept = float("inf")
+
+    allowance: float = _CPU_ALLOWANCE
+    if config.activation_gib is not None:
+        allowance = config.activation_gib * 2**30
+    elif ranks.device.type == "cuda":
+        sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
+        state = sum(size * (16 if trained else 4) for size, trained in sizes)  # with gradients and moments
+        state = state // ranks.size if config.sharding == "fsdp" else state + item * sum(size for size, _ in sizes)
+        allowance = _GPU_SHARE * (min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) - state)
+    return Memory(allowance, layers, kept, floor, flash * 2 * item * kv_heads(model.config) * head_dim(model.config))
+
+
+def default_micro_batch_tokens(memory: Memory, config: TrainConfig, device: torch.device) -> int:
+    """As many as fit, since only roll-outs in one micro-batch share their prefix."""
+    if device.type == "cpu":
+        return _CPU_TOKENS
+    each = memory.floor + (0 if config.gradient_checkpointing else memory.layers * memory.kept)
+    return int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], memory.allowance / each)))
