@@ -29,8 +29,10 @@ class Config:
     rounds: int = 100
     problems_per_round: int = 16
     group_size: int = 8
-    top_k: int = 4
+    top_k: int = 2
     """Keep this many of each problem's roll-outs."""
+    tie_width: float = 0.25
+    """Rewards rank in steps this wide. Ranked exactly, the wrong answers that the verifier overrates come first."""
     buffer_size: int = 512
     steps_per_round: int = 4
     batch_size: int = 16
@@ -115,12 +117,9 @@ def main(config: Config) -> None:
         if config.ray and number < config.rounds:
             pending = actor.collect.remote(chosen, {name: w.cpu() for name, w in model.state_dict().items()})
 
-        # Not torchrl's TopKRewardSelector: it drops ties with the median, so where most samples are the same
-        # correct answer it keeps only the wrong ones that the verifier overrates.
         for start in range(0, len(roll_outs), config.group_size):
-            group = sorted(
-                roll_outs[start : start + config.group_size], key=lambda roll_out: -roll_out["reward"].item()
-            )
+            group = roll_outs[start : start + config.group_size]
+            group.sort(key=lambda roll_out: -int(roll_out["reward"].item() / config.tie_width))
             buffer.extend(group[: config.top_k])
         for _ in range(config.steps_per_round):
             fine_tuning_loss(model.train(), buffer.sample(config.batch_size)).backward()

@@ -31,7 +31,7 @@ def bare_import(monkeypatch):
 
     def load(name):
         parts = name.split(".")
-        for package in (".".join(parts[:i]) for i in range(1, len(parts))):
+        for package in (".".join(parts[:i]) for i in range(1, len(parts)) if ".".join(parts[:i]) not in sys.modules):
             monkeypatch.setitem(
                 sys.modules, package, importlib.util.module_from_spec(importlib.util.find_spec(package))
             )
