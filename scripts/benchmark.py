@@ -14,6 +14,7 @@ from bench.counts import count_work, time_start_up
 from bench.inference import race_search, race_server
 from bench.races import Track, race_scoring, race_training
 
+from verifier.allocator import keep_freed_memory
 from verifier.console import log, start_logging
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts
@@ -91,6 +92,7 @@ def main(config: Config, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as the commands do; it helps every contender alike
     start_logging(first_rank=True, debug=False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from verifier.allocator import keep_freed_memory
 from verifier.errors import RunError, UserError
 from verifier.files import claim
 
@@ -93,6 +94,8 @@ def join_ranks() -> Iterator[Ranks]:
         if device.index >= torch.cuda.device_count():
             raise UserError(f"--nproc-per-node is above this machine's {torch.cuda.device_count()} GPUs")
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Ranks(0, 1, device)
         return

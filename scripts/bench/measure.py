@@ -1,11 +1,10 @@
 """Timing contenders in turn on the same work, and checking that they agree."""
 
 import ctypes
-import re
-import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,11 +24,11 @@ def race(
     for number in range(rounds + 1):
         results = {}
         for name in np.roll(list(contenders), number).tolist():
-            before = _reset_peak(device)
-            results[name], took = timed(lambda: contenders[name](number), device)  # noqa: B023
+            with _watch_memory(device) as used:
+                results[name], took = timed(lambda: contenders[name](number), device)  # noqa: B023
             if number:
                 seconds[name].append(took)
-                peaks[name] = max(peaks[name], _peak(device) - before)
+                peaks[name] = max(peaks[name], max(used) - used[0])
         for name, result in results.items():
             np.testing.assert_allclose(result, results[next(iter(contenders))], atol=tolerance, rtol=0, err_msg=name)
 
@@ -54,24 +53,38 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second in the fastest of several large matrix products."""
     size = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(timed(lambda: matrix @ matrix, device)[1] for _ in range(8))
+    return 2 * size**3 / min(timed(lambda: matrix @ matrix, device)[1] for _ in range(20))
 
 
 def _spread(ratios: Sequence[float] | np.ndarray) -> str:
     return f"{np.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def _reset_peak(device: torch.device) -> int:
+@contextmanager
+def _watch_memory(device: torch.device) -> Iterator[list[int]]:
+    """Yields a list that ends up with samples of the bytes in use, from the start of the block on."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    elif sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    return _peak(device)
+        samples = [torch.cuda.memory_allocated()]
+        yield samples
+        samples.append(torch.cuda.max_memory_allocated())
+        return
+    samples, done = [_heap_in_use()], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.05):
+            samples.append(_heap_in_use())
+
+    threading.Thread(target=sample, daemon=True).start()
+    yield samples
+    done.set()
 
 
-def _peak(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()) if sys.platform == "linux" else None
-    return int(found[1]) << 10 if found else 0
+def _heap_in_use() -> int:
+    """By glibc's own count, since freed memory stays resident. 0 on other systems."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if not mallinfo:
+        return 0
+    mallinfo.restype = type("Counts", (ctypes.Structure,), {"_fields_": [("counts", ctypes.c_size_t * 10)]})
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # mapped, and allocated from the heap

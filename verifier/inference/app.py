@@ -14,6 +14,7 @@ import pydantic
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
+from verifier.allocator import keep_freed_memory
 from verifier.console import log
 from verifier.data.prompt_format import PromptFormat
 from verifier.errors import RunError, UserError
@@ -33,6 +34,8 @@ class Service:
     def __init__(self, config: ServeConfig) -> None:
         self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
         self.encoder, engine = load_engine(config.model_path, config, default_device(), config.cache_gib)
+        if engine.device.type == "cpu":
+            keep_freed_memory()
         self.scorer = Scorer(self.encoder, engine)
         self._requests_in_hand = self._bytes_in_hand = 0
 
