@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import datasets
 import torch
 import transformers
 import tyro
@@ -96,5 +97,6 @@ if __name__ == "__main__":
     start_logging(first_rank=True, debug=False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
     with tempfile.TemporaryDirectory() as folder:
         main(tyro.cli(Config, description=__doc__), Path(folder))

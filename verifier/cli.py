@@ -41,7 +41,7 @@ def run_command(name: str, schema: type[Config], work: Callable[[Config], object
     """Parse `args` into `schema` and hand the result to `work`."""
     import tyro
 
-    _die_with_torchrun()
+    _stop_with_torchrun()
     first_rank = os.environ.get("RANK", "0") == "0"
     try:
         config = tyro.cli(schema, args=args, prog=f"verifier {name}", console_outputs=first_rank)
@@ -56,8 +56,8 @@ def run_command(name: str, schema: type[Config], work: Callable[[Config], object
         sys.exit(128 + signal.SIGINT)
 
 
-def _die_with_torchrun() -> None:
-    """torchrun detaches its workers, so killing it would leave them running and holding their locks."""
+def _stop_with_torchrun() -> None:
+    """torchrun detaches its workers, so killing it would leave them running. This way they save and exit."""
     if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
         pr_set_pdeathsig = 1
-        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGTERM)

@@ -22,6 +22,11 @@ class Parts:
         self._folder, self._ranks = folder, ranks
         self._journal = folder / f"{uuid.uuid4().hex}.journal"
         self._places: dict[int, tuple[Path, int]] = {}
+        self._read: set[int] = set()
+
+    @property
+    def all_read(self) -> bool:
+        return len(self._read) == len(self._places)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -53,6 +58,7 @@ class Parts:
 
     def read(self, number: int) -> Any:
         journal, offset = self._places[number]
+        self._read.add(number)
         with journal.open("rb") as file:
             file.seek(offset)
             return json.loads(file.readline().split(b" ", 2)[2])
@@ -60,7 +66,7 @@ class Parts:
 
 @contextmanager
 def open_parts(output: Path, identity: object, ranks: Ranks) -> Iterator[Parts]:
-    """The parts of the job that `identity` describes. They are removed once the block has succeeded."""
+    """The parts of the job that `identity` describes. Once the block has read them all and succeeded, they go."""
     root = output.with_name(f"{output.name}.partial")
     folder = root / ranks.share(xxhash.xxh3_64_hexdigest(repr(identity).encode()))[0]
     with ranks.locked(root):
@@ -77,4 +83,14 @@ def open_parts(output: Path, identity: object, ranks: Ranks) -> Iterator[Parts]:
             if ranks.size == 1 and not any(root.glob("*/*.journal")):
                 shutil.rmtree(root, ignore_errors=True)
             raise
-        ranks.on_first(lambda: shutil.rmtree(root, ignore_errors=True))
+        ranks.on_first(lambda: _tidy(root, folder if parts.all_read else None))
+
+
+def _tidy(root: Path, used: Path | None) -> None:
+    """Remove the work that is now in the output, and no other."""
+    if used:
+        shutil.rmtree(used, ignore_errors=True)
+    if not any(root.glob("*/*.journal")):
+        shutil.rmtree(root, ignore_errors=True)
+    else:
+        log.info("%s holds work that is not in this output. Delete it once you have no use for it.", root)

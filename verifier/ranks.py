@@ -18,6 +18,7 @@ from verifier.errors import RunError, UserError
 from verifier.files import claim
 
 T = TypeVar("T")
+SHARED_FOLDER_WAIT = 60  # seconds; a network file system may show a new file late
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,30 @@ class Ranks:
         """Rank 0 holds `folder` against other runs while the block lasts."""
         with ExitStack() as held:
             self.on_first(lambda: bool(held.callback(claim(folder).release)))
+            if self.size > 1:
+                self._check_shared(folder)
             yield
+
+    def wait_for_all(self) -> None:
+        """After long work that each rank does alone. A rank that fails in it exits, and torchrun ends the rest."""
+        if self.size > 1:
+            dist.monitored_barrier(self.control, timeout=timedelta(days=30))
+
+    def _check_shared(self, folder: Path) -> None:
+        marker = folder / f".seen-{self.share(uuid.uuid4().hex)[0]}"
+
+        def look() -> None:
+            deadline = time.monotonic() + SHARED_FOLDER_WAIT
+            while not marker.exists():
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"rank {self.rank} does not see rank 0's {folder}: all nodes must share that folder"
+                    )
+                time.sleep(0.1)
+
+        self.on_first(marker.touch)
+        self.together(look)
+        self.on_first(marker.unlink)
 
 
 @contextmanager

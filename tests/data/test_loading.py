@@ -69,6 +69,14 @@ def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
     assert len(load("org/set")) == 4
 
 
+def test_a_folders_files_fall_into_splits_that_can_be_picked(tmp_path):
+    makers.write_jsonl(tmp_path / "part-1.jsonl", GROUPED)
+    makers.write_jsonl(tmp_path / "test-1.jsonl", GROUPED[1:])
+    assert (len(load(tmp_path)), len(load(f"{tmp_path}#test"))) == (4, 1)
+    with pytest.raises(UserError, match="none called validation"):
+        load(f"{tmp_path}#dev")
+
+
 def test_text_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
     path = makers.write_jsonl(tmp_path / "data.jsonl", GROUPED)
     first = load(path).fingerprint

@@ -136,6 +136,7 @@ def test_a_call_that_hangs_raises_or_crashes_fails_alone():
         ("\\boxed{\\sqrt{4}}", "The answer is \\boxed{2}.", True),
         ("The answer is $\\frac{3}{8}$", "0.375", True),
         ("18, or rather \\boxed{19}", "18", False),
+        ("\\boxed{2}", ["2"], True),
         ("I give up", "18", False),
     ],
 )

@@ -97,6 +97,7 @@ def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings,
             collect(**settings)
         last, solved[:] = list(solved), []
     assert last == [4, 5, 6, 7]
+    assert collect(**settings, max_problems=2) == expected[:2]  # An early look throws nothing away.
     journal = next(tmp_path.glob("out.jsonl.partial/*/*.journal"))
     journal.write_bytes(journal.read_bytes()[:-9])  # as a kill in mid-write leaves it
     process = launch.torchrun("collect", *launch.on_loopback(2), **settings)

@@ -57,7 +57,7 @@ def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
     assert cut == [Continuation(REPLY[:4], ended=False)]
     sent = mock_server.bodies[-11:]
     assert {type(body["prompt"]) for body in sent} == {str if kind == "transformers" else list}
-    assert {(body["model"], body["key"]) for body in sent} == {("the-model", "Bearer secret")}
+    assert {(body["model"], body["key"], body["top_k"]) for body in sent} == {("the-model", "Bearer secret", -1)}
     assert len({body["seed"] for body in sent}) == 11
     assert 1 < mock_server.busiest <= 3
 

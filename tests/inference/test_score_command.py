@@ -1,4 +1,5 @@
 import datetime
+import json
 import os
 import signal
 
@@ -10,9 +11,13 @@ import pytest
 from tests import launch, makers
 from tests.makers import read_jsonl, write_jsonl
 from verifier import Scorer
+from verifier.data.prompt_format import PromptFormat
 from verifier.inference import offline
 
-ROWS = [{"id": i, "prompt": f"q{i // 3}", "completion": "x" * (i % 7), "more": {"a": [i]}} for i in range(1300)]
+ROWS = [
+    {"id": i, "prompt": f"q{i // 3}", "completion": "x" * (i % 7), "more": {"a": [i]}, "truncated": "no"}
+    for i in range(1300)
+]
 
 
 @pytest.fixture
@@ -107,9 +112,20 @@ def test_long_roll_outs_are_flagged_or_left_without_a_value(settings, capsys):
 def test_parquet_types_survive_and_stale_scores_do_not(settings, tmp_path):
     columns = {"n": pa.array([1], pa.int8()), "day": [datetime.date(2020, 1, 2)], "raw": [b"\xff"]}
     table = pa.table({"prompt": ["q"], "completion": ["a"], **columns})
-    pq.write_table(table.append_column("token_values", [[[0.5]]]), tmp_path / "in.parquet")
+    pq.write_table(
+        table.append_column("token_values", [[[0.5]]]).append_column("value", [[0.5]]), tmp_path / "in.parquet"
+    )
     score(**settings | {"data_path": tmp_path / "in.parquet", "output_path": tmp_path / "out.parquet"})
     assert pq.read_table(tmp_path / "out.parquet").drop_columns("value").equals(table)
+
+
+def test_ids_collected_with_another_tokenizer_are_refused(settings, capsys):
+    other = PromptFormat(makers.tokenizer(special=["<pad>", *makers.SPECIAL]), {})
+    record = {"tokenizer_fingerprint": other.vocabulary_fingerprint, "prompt_format": json.dumps(other.record)}
+    write_jsonl(settings["data_path"], [{"roll_in_ids": [[7]], "roll_outs_ids": [[8]], **record}])
+    with pytest.raises(SystemExit, match="2"):
+        score(**settings)
+    assert "row 1: the model's tokenizer is not the one" in capsys.readouterr().err
 
 
 def test_a_run_folder_scores_with_the_format_it_was_trained_with(settings, lm, tmp_path):

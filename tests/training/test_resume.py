@@ -13,6 +13,7 @@ import time
 import pytest
 import torch
 
+import verifier.ranks
 from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
 from verifier.models.folders import checkpoints, find_model
@@ -88,7 +89,7 @@ def test_torchrun_killed_twenty_times_ends_bit_identical(train, settings, tmp_pa
 
     def start():
         process = launch.torchrun("train", *launch.on_loopback(2), **settings | changes)
-        return lambda: (process.kill(), process.communicate(timeout=10))  # which waits for the workers too
+        return lambda: (subprocess.run(["pkill", "-9", "-P", str(process.pid)]), process.kill(), process.communicate())
 
     kill_at_random_moments(start, tmp_path / "run", 20, 6)
     assert steps_logged(tmp_path / "run") < 160
@@ -130,6 +131,27 @@ def test_a_signal_to_one_rank_saves_and_stops_all(settings, number):
     os.kill(job.processes[1].pid, number)
     assert job.wait() == [128 + number] * 2
     assert saved_steps(run) == column(run, "step")[-1:]
+
+
+def test_workers_save_and_exit_when_torchrun_dies_of_a_signal(settings):
+    run, endless = settings["output_dir"], {"num_steps": 10_000, "save_every": 5000, "eval_every": 0}
+    process = launch.torchrun("train", *launch.on_loopback(2), **settings | endless)
+    wait_until(lambda: steps_logged(run) >= 2)
+    process.send_signal(signal.SIGUSR1)
+    assert "Stopped by" in process.communicate(timeout=60)[0]
+    assert saved_steps(run) == column(run, "step")[-1:]
+
+
+def train_in_a_folder_of_its_own(**settings):
+    verifier.ranks.SHARED_FOLDER_WAIT = 0
+    launch.command("train", **settings | {"output_dir": settings["output_dir"] / os.environ["RANK"]})
+
+
+def test_a_run_folder_that_the_ranks_do_not_share_is_refused(settings):
+    job = Forked(2, train_in_a_folder_of_its_own, **settings)
+    job.processes[0].join(60)
+    job.kill()
+    assert job.processes[0].exitcode == 2 and "all nodes must share" in job.output
 
 
 def test_a_dead_rank_leaves_no_other_hanging_and_its_lock_dies_with_it(train, refused, settings):

@@ -5,6 +5,7 @@ stay together: one, or a pair.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -32,37 +33,51 @@ class Piece(NamedTuple):
 def deal(data: RollOuts, items: np.ndarray, ranks: int, budget: Budget) -> list[list[np.ndarray]]:
     """For each rank, its micro-batches: arrays of rows of `items`."""
     ordered = sorted(items.tolist(), key=min)
-    pieces = _cut(data, ordered, budget, max_cost=np.inf)
+    alone, added = _sizes(data, ordered, budget.pair_cost)
+    pieces = _cut(ordered, alone, added, budget, max_cost=np.inf)
     hands = _balance(pieces, ranks)
     # Smaller pieces balance better but share less: cut further only where the busiest rank gains.
     share = sum(piece.cost for piece in pieces) / ranks
     for max_cost in (share, share / 2, share / 4):
         if _busiest(hands) > 1.02 * share:
-            hands = min(hands, _balance(_cut(data, ordered, budget, max_cost), ranks), key=_busiest)
+            hands = min(hands, _balance(_cut(ordered, alone, added, budget, max_cost), ranks), key=_busiest)
     return [_fill(hand, budget) for hand in hands]
 
 
-def _cut(data: RollOuts, ordered: list[list[int]], budget: Budget, max_cost: float) -> list[Piece]:
-    def grown(piece: Piece, item: list[int]) -> Piece:
-        tokens, cost, members = piece.tokens, piece.cost, [*piece.items[-1]] if piece.items else []
-        for roll_out, length in zip(item, data.lengths(np.array(item)).tolist(), strict=True):
-            shared = max((data.shared(*sorted((other, roll_out))) for other in members), default=0)
-            tokens += length - shared
-            cost += length - shared + budget.pair_cost * (length**2 - shared**2) / 2
-            members.append(roll_out)
-        return Piece([*piece.items, item], tokens, cost)
-
-    pieces: list[Piece] = []
-    for item in ordered:
-        alone = grown(Piece([], 0, 0.0), item)
-        if pieces:
-            joined = grown(pieces[-1], item)
-            shares = joined.tokens < pieces[-1].tokens + alone.tokens
-            if shares and joined.cost <= max_cost and _fits(joined.tokens, len(joined.items) * len(item), budget):
-                pieces[-1] = joined
-                continue
-        pieces.append(alone)
+def _cut(
+    ordered: list[list[int]], alone: np.ndarray, added: np.ndarray, budget: Budget, max_cost: float
+) -> list[Piece]:
+    """Runs of items that share a prefix and fit. `alone` and `added` are each item's [tokens, cost]."""
+    shared, totals = alone[:, 0] - added[:, 0], np.cumsum(added, axis=0)
+    pieces, start = [], 0
+    while start < len(ordered):
+        sizes = totals[start:] - totals[start] + alone[start]  # of the piece, by where it ends
+        count = 1
+        while count < len(sizes) and shared[start + count]:
+            if sizes[count, 1] > max_cost or not _fits(sizes[count, 0], (count + 1) * len(ordered[0]), budget):
+                links = shared[start + 1 : start + count + 1]  # Cut late, but where about the least is shared.
+                count = 1 + int(np.flatnonzero(links <= 1.25 * links.min())[-1])
+                break
+            count += 1
+        pieces.append(Piece(ordered[start : start + count], int(sizes[count - 1, 0]), float(sizes[count - 1, 1])))
+        start += count
     return pieces
+
+
+def _sizes(data: RollOuts, ordered: list[list[int]], pair_cost: float) -> tuple[np.ndarray, np.ndarray]:
+    """[items, 2] twice: each item's tokens and cost by itself, and what it adds to the item before."""
+
+    def shared(roll_out: int, others: list[int]) -> int:
+        return max((data.shared(min(other, roll_out), max(other, roll_out)) for other in others), default=0)
+
+    within = np.array([[shared(member, item[:i]) for i, member in enumerate(item)] for item in ordered])
+    before = np.array([[shared(member, previous) for member in item] for previous, item in pairwise([[], *ordered])])
+    lengths = data.lengths(np.array(ordered))
+
+    def size(known: np.ndarray) -> np.ndarray:
+        return np.stack([lengths - known, lengths - known + pair_cost * (lengths**2 - known**2) / 2], axis=2).sum(1)
+
+    return size(within), size(np.maximum(within, before))
 
 
 def _fits(tokens: int, roll_outs: int, budget: Budget) -> bool:

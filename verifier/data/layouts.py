@@ -15,6 +15,9 @@ from verifier.data.content import CORRECT, Content, as_content, as_label
 from verifier.data.readers import CsvRow, Row
 from verifier.errors import UserError
 
+COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
+"""The columns in which `verifier collect` says how its ids were made."""
+
 
 @dataclass(frozen=True)
 class Group:

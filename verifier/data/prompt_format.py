@@ -56,6 +56,17 @@ class PromptFormat:
             )
         return loaded
 
+    def as_collected(self, record_json: str) -> "PromptFormat":
+        """The format in which `verifier collect` made some ids. Their tokenizer must be this one."""
+        try:
+            record = json.loads(record_json)
+            difference, collected = self.difference_from(record), PromptFormat(self.tokenizer, record)
+        except (ValueError, AttributeError, TypeError) as error:
+            raise UserError("column 'prompt_format' is not as verifier collect wrote it") from error
+        if difference:
+            raise UserError(f"the model's tokenizer is not the one that the data was collected with: {difference}")
+        return collected
+
     def difference_from(self, record: dict[str, Any]) -> str | None:
         """How this tokenizer differs from the one that `record` was made with, if it does."""
         for text, ids in record.get("probes", {}).items():
@@ -148,7 +159,11 @@ class PromptFormat:
         """Plain text is the user's message. RL stacks log rendered prompts less their special tokens: undo that."""
         for pattern in self._stripped_templates:
             if match := pattern.fullmatch(text):
-                return [{"role": role, "content": content} for role, content in match.groupdict().items()]
+                return [
+                    {"role": role, "content": content}
+                    for role, content in match.groupdict().items()
+                    if content or role == "user"
+                ]
         return [{"role": "user", "content": text}]
 
     def _render_reply(self, messages: Messages) -> str:

@@ -12,6 +12,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verifier.console import log
 from verifier.data.readers import READERS, Row, read_file
 from verifier.errors import UserError
 from verifier.files import stamp
@@ -73,8 +74,14 @@ class Source:
 
 
 def open_splits(name: str) -> dict[str, Source]:
-    """The splits at `name`. What has no splits is `train`."""
+    """The splits at `name`. What has no splits is `train`, and so is the one split that NAME#SPLIT picks."""
     path = Path(name).expanduser()
+    if "#" in name and not path.exists():
+        whole, _, wanted = name.rpartition("#")
+        splits = open_splits(whole)
+        if (wanted := _SPLIT_NAMES.get(wanted, wanted)) not in splits:
+            raise UserError(f"{whole} has the splits {', '.join(splits)} and none called {wanted}")
+        return {"train": splits[wanted]}
     if path.is_file():
         return {"train": Source(name, (path,))}
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
@@ -98,8 +105,10 @@ def choose_split(splits: dict[str, Source], *preferred: str) -> Source:
     """The first of `preferred` that exists, or the only split."""
     for name in [*preferred, *(splits if len(splits) == 1 else ())]:
         if name in splits:
+            if len(splits) > 1:
+                log.info("Reading the split %s, out of %s. PATH#SPLIT picks another.", name, ", ".join(splits))
             return splits[name]
-    raise UserError(f"the data has the splits {', '.join(splits)} and none called {preferred[0]}")
+    raise UserError(f"the data has the splits {', '.join(splits)} and none called {preferred[0]}: give PATH#SPLIT")
 
 
 def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:

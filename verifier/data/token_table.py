@@ -12,7 +12,7 @@ import xxhash
 
 from verifier.console import log, progress
 from verifier.data.columns import Columns
-from verifier.data.layouts import located, read_group, read_labels, typed_row
+from verifier.data.layouts import COLLECTED, located, read_group, read_labels, typed_row
 from verifier.data.prompt_format import PromptFormat, render, tokenize
 from verifier.data.sources import Source
 from verifier.errors import RunError, UserError
@@ -20,7 +20,6 @@ from verifier.files import atomic
 
 CACHE_VERSION = 2
 _BATCH_SIZE = 1 << 21  # characters or ids that are tokenised and written together
-_COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
     [
@@ -63,7 +62,7 @@ def open_token_table(source: Source, columns: Columns, prompt_format: PromptForm
             names = [columns.require(role, schema.names) for role in ("prompt", "completion", "label")]
         if all(_holds_id_lists(schema.field(name).type) for name in names[:2]):
             table = source.table()
-            formats = table["prompt_format"] if {*table.column_names} >= _COLLECTED else None
+            formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
             roll_ins, roll_outs, labels = (table[name] for name in names)
             return TokenTable(roll_ins, roll_outs, labels, np.arange(len(table)), formats, source.place, key)
 
@@ -101,7 +100,7 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
                 group = read_group(row, columns)
                 labels = read_labels(row, columns.require("label", row), len(group.completions))
                 rendered = [part for triple in group.triples for part in render(prompt_format, *triple)]
-            made_in = str(row["prompt_format"]) if row.keys() >= _COLLECTED else None
+            made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
             rows.append((labels, group.problem or number, made_in, place))
             parts += rendered
             size += sum(map(len, rendered))

@@ -16,12 +16,16 @@ def extract(text: str) -> str | None:
     """The final answer as it was written, in a form that `same` reads."""
     from math_verify import parse
 
-    found = parse(text, parsing_timeout=None)
+    found = parse(text, parsing_timeout=None, raise_on_error=True)
     return (str(found[-1]).strip() or None) if found else None
 
 
 def gold(answer: Any) -> str:
     """A gold answer: bare, boxed, or at the end of a worked solution after GSM8K's `####`."""
+    if isinstance(answer, list):
+        if len(answer) != 1:
+            raise ValueError(f"a gold answer must be one answer, and this is a list of {len(answer)}")
+        answer = answer[0]
     text = str(answer).rpartition("####")[2].strip()
     return (extract(text) or text) if "\\boxed" in text else text.strip("$")
 
@@ -29,7 +33,7 @@ def gold(answer: Any) -> str:
 def same(expected: str, answer: str) -> bool:
     from math_verify import verify
 
-    return expected == answer or verify(_parsed(expected), _parsed(answer), timeout_seconds=None)
+    return expected == answer or verify(_parsed(expected), _parsed(answer), timeout_seconds=None, raise_on_error=True)
 
 
 def is_correct(completion: str, answer: Any) -> bool:
@@ -49,4 +53,4 @@ def equal_to_earlier(answers: list[str]) -> list[int]:
 def _parsed(answer: str) -> list[Any]:
     from math_verify import parse
 
-    return parse(f"\\boxed{{{answer}}}", parsing_timeout=None)
+    return parse(f"\\boxed{{{answer}}}", parsing_timeout=None, raise_on_error=True)

@@ -52,7 +52,9 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
         while batch := list(islice(numbered, 512)):
             kept = _labelled([(order, item) for order, item in batch if item.value is not None], workers, counts)
             counts["without_value"] += sum(item.value is None for _, item in batch)
-            found += ballots.extract([item.text if item.finished else None for _, item in kept])
+            found += ballots.extract(
+                [item.text if item.finished and item.label != UNFINISHED else None for _, item in kept]
+            )
             for order, item in kept:
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
                 length, unit = item.length

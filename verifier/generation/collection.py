@@ -114,14 +114,17 @@ def collect(config: CollectConfig, ranks: Ranks) -> None:
         parts = stack.enter_context(open_parts(config.output_path, identity, ranks))
 
         seen: Counter[float] = Counter()
+        failures: list[str] = []
 
         def describe(results: list[dict[str, list[Any]]]) -> str:
             seen.update(label for result in results for label in result["labels"])
-            return _label_mix(seen)
+            failures.extend(reason for result in results for reason in result["failures"])
+            return _label_mix(seen) + (f", {len(failures):,} not graded" if failures else "")
 
         batch_size = max(1, config.concurrency // max(1, config.num_roll_ins or config.num_roll_outs))
         overlap = min(policy.overlap for policy in policies.values())
-        ranks.together(lambda: work_through(problems, parts, collector.solve, describe, batch_size, overlap))
+        work_through(problems, parts, collector.solve, describe, batch_size, overlap)
+        ranks.wait_for_all()
         ranks.on_first(lambda: _write(config, prompt_format, problems, parts))
 
 

@@ -12,7 +12,8 @@ from verifier.errors import RunError, UserError
 from verifier.evaluation import answers
 from verifier.workers import Failure, Workers
 
-FAILURES_BEFORE_GIVING_UP = 16
+FAILURES_AT_FIRST, FAILURES_IN_A_ROW = 16, 256
+"""So many with no success between them mean a broken grader, and not a hard problem."""
 
 
 class Grader:
@@ -26,10 +27,10 @@ class Grader:
         distinct = {(text, repr(gold)): (self._name, text, gold) for text, gold in items if text is not None}
         grades = dict(zip(distinct, self.workers.map(_grade, distinct.values()), strict=True))
         failures = [grade for grade in grades.values() if isinstance(grade, Failure)]
-        self._failures += len(failures)
         self._successes += len(grades) - len(failures)
-        if failures and not self._successes and self._failures >= FAILURES_BEFORE_GIVING_UP:
-            raise RunError(f"the grader has failed on all {self._failures} roll-outs so far: {failures[0].reason}")
+        self._failures = self._failures + len(failures) if len(failures) == len(grades) else 0
+        if failures and self._failures >= (FAILURES_IN_A_ROW if self._successes else FAILURES_AT_FIRST):
+            raise RunError(f"the grader has failed on {self._failures} roll-outs in a row: {failures[0].reason}")
         return [UNFINISHED if text is None else grades[text, repr(gold)] for text, gold in items]
 
 

@@ -141,7 +141,8 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
             return f"{np.mean(seen):.0%} correct" if seen else ""
 
         batch_size = max(1, config.concurrency // config.num_blocks)
-        ranks.together(lambda: work_through(problems, parts, searcher.solve, describe, batch_size, policy.overlap))
+        work_through(problems, parts, searcher.solve, describe, batch_size, policy.overlap)
+        ranks.wait_for_all()
         return ranks.on_first(lambda: _write(config, problems, parts))
 
 

@@ -20,6 +20,7 @@ from verifier.generation.config import GenerationConfig
 from verifier.generation.policy import Continuation, Request
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
+_NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}  # Servers have other defaults.
 
 
 class _Refusal(RunError):
@@ -82,6 +83,7 @@ class ServerPolicy:
 
     def __init__(self, server: Server, prompt_format: PromptFormat, config: GenerationConfig) -> None:
         self._server, self._format, self._config, self.identity = server, prompt_format, config, server.model
+        self._neutral: dict[str, float] = {}
         self._sends_ids, self._asks_ids = self._probe()
         self._threads = ThreadPool(config.concurrency)
 
@@ -104,6 +106,12 @@ class ServerPolicy:
                 f"{self._server.model} splits a probe into {counted} tokens, and the tokenizer here into {len(ids)}: "
                 "pass the policy's own as --tokenizer-path"
             )
+        try:
+            self._neutral = _NEUTRAL
+            self._post(text, 1, 0)
+        except _Refusal:
+            self._neutral = {}
+            log.warning("%s takes no top_k, min_p or penalty, so its own defaults apply", self._server.url)
         for sends_ids, asks_ids in ((True, True), (True, False)):
             try:
                 choice = self._post(ids, 1, 0, asks_ids)["choices"][0]
@@ -134,7 +142,7 @@ class ServerPolicy:
 
     def _post(self, prompt: str | list[int], max_tokens: int, seed: int, asks_ids: bool = False) -> Any:
         body: dict[str, Any] = {"model": self._server.model, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
-        body |= {"temperature": self._config.temperature, "top_p": self._config.top_p}
+        body |= {"temperature": self._config.temperature, "top_p": self._config.top_p} | self._neutral
         answer = self._server.call("completions", body | ({"return_token_ids": True} if asks_ids else {}))
         if not isinstance(answer, dict) or not answer.get("choices"):
             raise _Refusal(f"the policy server at {self._server.url} gave no completion: {str(answer)[:300]}")

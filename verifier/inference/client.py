@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import threading
 import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import httpx
@@ -16,6 +18,7 @@ from verifier.inference.scores import Finished, Items, Score, Scoring, as_triple
 _ITEMS_A_REQUEST = 256
 _RANDOM = random.SystemRandom()  # It leaves the caller's seeded generator alone, and differs between forks.
 _REST = 10.0  # seconds for which a replica that failed is tried last
+_own, _certificates = threading.local(), cache(httpx.create_ssl_context)
 
 
 class _TooLarge(UserError):
@@ -35,11 +38,10 @@ class Client(Scoring):
         if not self._urls or not all(url.startswith(("http://", "https://")) for url in self._urls) or retries < 0:
             raise UserError("a client needs URLs that start with http:// or https://, and retries of 0 or more")
         self._api_key, self._timeout, self._retries = api_key, timeout, retries
-        self._connections: dict[int, httpx.Client] = {}  # by process, since a fork must not share sockets
         self._failed_at = dict.fromkeys(self._urls, -_REST)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_connections": {}, "_failed_at": dict.fromkeys(self._urls, -_REST)}
+        return self.__dict__ | {"_failed_at": dict.fromkeys(self._urls, -_REST)}
 
     def details(
         self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
@@ -70,13 +72,17 @@ class Client(Scoring):
             raise RunError(f"the answer is not a verifier server's: {str(answer)[:200]}") from error
 
     def _call(self, route: str, body: str | None = None) -> Any:
+        key, timeout = self._api_key or os.environ.get("VERIFIER_API_KEY"), httpx.Timeout(self._timeout, connect=5)
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         faults: dict[str, str] = {}
         for attempt in range(self._retries + 1):
             time.sleep(attempt and min(0.25 * 2**attempt, 10) * _RANDOM.uniform(0.5, 1))
             rested = time.monotonic() - _REST
             for url in sorted(self._urls, key=lambda url: (self._failed_at[url] > rested, _RANDOM.random())):
                 try:
-                    response = self._http().request("POST" if body else "GET", url + route, content=body)
+                    response = _http().request(
+                        "POST" if body else "GET", url + route, content=body, headers=headers, timeout=timeout
+                    )
                     if response.is_success:
                         return response.json()
                 except (httpx.TransportError, ValueError) as error:
@@ -90,15 +96,12 @@ class Client(Scoring):
             f"no verifier server could score: {'; '.join(f'{url}: {fault}' for url, fault in faults.items())}"
         )
 
-    def _http(self) -> httpx.Client:
-        if os.getpid() not in self._connections:
-            key = self._api_key or os.environ.get("VERIFIER_API_KEY")
-            self._connections[os.getpid()] = httpx.Client(
-                headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-                timeout=httpx.Timeout(self._timeout, connect=5),
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=64),
-            )
-        return self._connections[os.getpid()]
+
+def _http() -> httpx.Client:
+    """This thread's connections. One pool for many threads is slow, and a fork must not share sockets."""
+    if getattr(_own, "process", None) != os.getpid():
+        _own.process, _own.http = os.getpid(), httpx.Client(verify=_certificates())
+    return _own.http
 
 
 def _as_list(value: Any) -> Any:

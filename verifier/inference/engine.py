@@ -1,5 +1,6 @@
 """Token sequences to scores, in prefix trees of a bounded size."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,10 +46,11 @@ class Engine:
         try:
             return self._run_tree(items, token_values)
         except torch.OutOfMemoryError:
-            if self.cache:
-                self.cache.clear()
-            if len(items) == 1:
+            if len(items) == 1 and not (self.cache and self.cache.size):
                 raise RunError(f"one sequence of {len(items[0].ids)} tokens does not fit in memory") from None
+        if self.cache and self.cache.size:
+            self.cache.clear()
+            return self._run_fitting(items, token_values)
         half = len(items) // 2  # Out here, the failed pass's tensors have been let go.
         return self._run_fitting(items[:half], token_values) + self._run_fitting(items[half:], token_values)
 
@@ -64,7 +66,11 @@ class Engine:
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    """Under a launcher, this rank's own GPU, which the caller may not have selected yet."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    return torch.device("cuda", index % torch.cuda.device_count())
 
 
 def load_engine(

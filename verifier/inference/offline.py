@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from verifier.console import log, progress
 from verifier.data.columns import Columns
-from verifier.data.layouts import Group, located, read_group, typed_row
+from verifier.data.layouts import COLLECTED, Group, located, read_group, typed_row
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.writers import check_output_path, parquet_schema, write_rows
@@ -21,7 +21,7 @@ from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.engine import Engine, load_engine
 from verifier.models.folders import find_model, weights_fingerprint
-from verifier.parts import open_parts
+from verifier.parts import Parts, open_parts
 from verifier.ranks import Ranks
 
 ADDED = ("value", "token_values", "token_texts", "truncated")
@@ -84,6 +84,63 @@ class Job:
         counts = Counter("skipped" if not score else "truncated" if score.truncated else "whole" for score in scores)
         return {"rows": rows, "counts": counts}
 
+    def check(self, parts: Parts) -> int:
+        """Count the rows, and read this rank's share: a bad one should show now, and not after hours of scoring."""
+        rows, formats = 0, set()
+        for number, chunk in enumerate(self.chunks()):
+            if number == 0:
+                _warn_about(chunk[0], self.columns)
+            if parts.is_mine(number) and number not in parts:
+                self.encode(chunk)
+            for place, row, _ in chunk:
+                if self.encoder.prompt_format and row.keys() >= COLLECTED and str(row["prompt_format"]) not in formats:
+                    formats.add(str(row["prompt_format"]))
+                    with located(place):
+                        self.encoder.prompt_format.as_collected(row["prompt_format"])
+            rows += len(chunk)
+        if not rows:
+            raise UserError(f"{self.source.name} holds no rows")
+        return rows
+
+    def work(self, parts: Parts, total: int) -> None:
+        began, seen, resumed = time.monotonic(), 0, 0
+        with progress(total, every=10) as report:
+            for number, chunk in enumerate(self.chunks()):
+                seen += len(chunk)
+                if parts.is_mine(number) and number in parts:
+                    resumed = seen
+                elif parts.is_mine(number):
+                    parts.write({number: self.score(chunk)})
+                    left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
+                    report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
+
+    def write(self, parts: Parts, output: Path, stamp: str) -> None:
+        counts: Counter[str] = Counter()
+
+        def rows() -> Iterator[Row]:
+            counts.clear()
+            for number, chunk in enumerate(self.chunks()):
+                part = parts.read(number)
+                counts.update(part["counts"])
+                for entry, added in zip(chunk, part["rows"], strict=True):
+                    stale = ADDED if "value" in entry.row else ()
+                    yield {name: cell for name, cell in entry.row.items() if name not in stale} | added
+
+        if self.source.stamp != stamp:
+            raise UserError(f"{self.source.name} changed while it was being scored: run again")
+        parts.scan()
+        write_rows(output, rows, self.known_types)
+        log.info(f"Wrote {output}: {counts.total():,} roll-outs")
+        for fate in ("truncated", "skipped"):
+            if counts[fate]:
+                log.warning(
+                    f"{counts[fate]:,} roll-outs were longer than {self.encoder.max_length} tokens, and were {fate}"
+                )
+
+    @property
+    def known_types(self) -> pa.Schema:
+        return pa.schema([field for field in self.source.schema or () if field.name not in ADDED])
+
 
 def score_file(
     model_path: str,
@@ -98,70 +155,26 @@ def score_file(
     source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
     folder = ranks.first_then_rest(lambda: find_model(model_path))
     encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, config, ranks.device))
-    job = Job(source, columns, encoder, engine, token_values)
-    stamp = source.stamp
+    job, stamp = Job(source, columns, encoder, engine, token_values), source.stamp
     identity = [
         [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [weights_fingerprint(folder), encoder.prompt_format and encoder.prompt_format.fingerprint],
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
     ]
-    known = pa.schema([field for field in source.schema or () if field.name not in ADDED])
     log.info("Scoring %s with %s", source.name, folder)
-
     with open_parts(output, identity, ranks) as parts:
-
-        def check() -> int:
-            """A bad row should show now, and not after hours of scoring."""
-            rows = 0
-            for number, chunk in enumerate(job.chunks()):
-                if number == 0:
-                    _warn_about(chunk[0], columns)
-                if parts.is_mine(number) and number not in parts:
-                    job.encode(chunk)
-                rows += len(chunk)
-            if not rows:
-                raise UserError(f"{source.name} holds no rows")
-            if ranks.first and output.suffix.lower() == ".parquet":
-                parquet_schema((entry.row for chunk in job.chunks() for entry in chunk), known)
-            return rows
-
-        def work() -> None:
-            began, seen, resumed = time.monotonic(), 0, 0
-            with progress(total, every=10) as report:
-                for number, chunk in enumerate(job.chunks()):
-                    seen += len(chunk)
-                    if parts.is_mine(number) and number in parts:
-                        resumed = seen
-                    elif parts.is_mine(number):
-                        parts.write({number: job.score(chunk)})
-                        left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
-                        report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
-
-        counts: Counter[str] = Counter()
-
-        def scored_rows() -> Iterator[Row]:
-            counts.clear()
-            parts.scan()
-            for number, chunk in enumerate(job.chunks()):
-                part = parts.read(number)
-                counts.update(part["counts"])
-                for entry, added in zip(chunk, part["rows"], strict=True):
-                    yield {name: cell for name, cell in entry.row.items() if name not in ADDED} | added
-            if source.stamp != stamp:
-                raise UserError(f"{source.name} changed while it was being scored: run again")
-
-        total = ranks.together(check)[0]
-        ranks.together(work)
-        ranks.on_first(lambda: write_rows(output, scored_rows, known))
-    log.info(f"Wrote {output}: {total:,} rows, {counts.total():,} roll-outs")
-    for fate in ("truncated", "skipped"):
-        if counts[fate]:
-            log.warning(f"{counts[fate]:,} roll-outs were longer than {encoder.max_length} tokens, and were {fate}")
+        total = ranks.together(lambda: job.check(parts))[0]
+        if output.suffix.lower() == ".parquet":
+            ranks.on_first(lambda: parquet_schema((x.row for chunk in job.chunks() for x in chunk), job.known_types))
+        job.work(parts, total)
+        ranks.wait_for_all()
+        ranks.on_first(lambda: job.write(parts, output, stamp))
 
 
 def _warn_about(first: Entry, columns: Columns) -> None:
-    if stale := [name for name in ADDED if name in first.row]:
-        log.warning("the input has columns of an earlier scoring, which are replaced: %s", ", ".join(stale))
+    if "value" in first.row:
+        stale = ", ".join(name for name in ADDED if name in first.row)
+        log.warning("the input has columns of an earlier scoring, which give way to this one's: %s", stale)
     label = columns.find("label", first.row)
     if label and len(first.group.completions) > 1 and not isinstance(first.row[label], list):
         log.warning("%s has one label and a list of completions. If that is a list of steps, pass --steps", first.place)

@@ -83,6 +83,7 @@ class ValueModel(nn.Module):
         return self.eval().requires_grad_(False)
 
     def compile_layers(self) -> None:
+        torch._dynamo.config.optimize_ddp = False  # With a graph for each layer, DDP overlaps its syncs already.
         for layer in self.layers:
             layer.forward = torch.compile(layer.forward, dynamic=True)
 

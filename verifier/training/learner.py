@@ -61,7 +61,13 @@ class Learner:
         self.updates = self.skipped_in_a_row = 0
 
     def step(self, step: int, batches: list[MicroBatch]) -> StepResult:
-        loss = self.accumulate(step, batches)
+        try:
+            loss = self.accumulate(step, batches)
+        except torch.OutOfMemoryError:
+            raise RunError(
+                f"step {step} ran out of memory. Run again with --micro-batch-tokens below {self.budget.tokens}, "
+                "or with --activation-gib 0."
+            ) from None
         gradients = [p.grad for p in self.trained.values() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients)
         if self.config.grad_norm_clip > 0:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from verifier.errors import UserError
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
 from verifier.models.tree import Tree
@@ -51,9 +52,15 @@ def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Mem
         allowance = config.activation_gib * 2**30
     elif ranks.device.type == "cuda":
         sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
-        state = sum(size * (16 if trained else 4) for size, trained in sizes)  # with gradients and moments
+        each = 20 if config.sharding == "ddp" and ranks.size > 1 else 16  # with gradient, moments and DDP's bucket
+        state = sum(size * (each if trained else 4) for size, trained in sizes)
         state = state // ranks.size if config.sharding == "fsdp" else state + item * sum(size for size, _ in sizes)
         allowance = _GPU_SHARE * (min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) - state)
+        if allowance <= 0:
+            raise UserError(
+                f"the weights and the optimiser need about {state / 2**30:.0f} GiB on each GPU, more than is free: "
+                "use --sharding fsdp on more GPUs, or --lora-rank"
+            )
     return Memory(allowance, layers, kept, floor, flash * 2 * item * kv_heads(model.config) * head_dim(model.config))
 
 

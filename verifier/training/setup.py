@@ -20,7 +20,7 @@ from verifier.training.changes import check_changes
 from verifier.training.checkpoints import RunState
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
-from verifier.training.splits import format_of_data, load_splits
+from verifier.training.splits import load_splits
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
         filled = _fill_defaults(config, base)
         tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
         prompt_format = PromptFormat.load(base, tokenizer, config.system_prompt)
-        train, validation = load_splits(filled, prompt_format, backbone.vocab_size)
-        prompt_format = format_of_data([train, validation or train], prompt_format, config)
+        train, validation, prompt_format = load_splits(filled, prompt_format, backbone.vocab_size)
         fingerprints = {
             "model": model_fingerprint,
             "prompt format": json.dumps(prompt_format.record) if prompt_format else None,

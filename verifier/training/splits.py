@@ -1,10 +1,9 @@
 """Which roll-outs a run trains on, and which it validates on."""
 
-import json
-
 import numpy as np
 
 from verifier.console import log
+from verifier.data.layouts import located
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts, load_roll_outs
 from verifier.data.sources import Source, choose_split, open_splits
@@ -15,7 +14,9 @@ from verifier.training.config import TrainConfig
 
 def load_splits(
     config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int
-) -> tuple[RollOuts, RollOuts | None]:
+) -> tuple[RollOuts, RollOuts | None, PromptFormat | None]:
+    """The training set, the validation set, and the format that both are in."""
+
     def load(source: Source) -> RollOuts:
         table = open_token_table(source, config, prompt_format)
         soft_labels = config.num_labels == 1 and not config.train_bt_model
@@ -23,42 +24,36 @@ def load_splits(
 
     splits = open_splits(config.data_path)
     train = load(choose_split(splits, "train"))
+    prompt_format = _format_of(train, prompt_format, config)
     if config.data_num_response:
         _check_group_sizes(train, config.data_num_response)
     if config.eval_every <= 0:
-        return train, None
+        return train, None, prompt_format
 
     if config.validation_data_path:
         validation = load(choose_split(open_splits(config.validation_data_path), "validation", "test"))
     elif "validation" in splits and "train" in splits:
         validation = load(splits["validation"])
     else:
-        return _hold_out(train, config.eval_size)
+        return *_hold_out(train, config.eval_size), prompt_format
+    _format_of(validation, prompt_format, config)  # which checks its tokenizer
     if len(validation.problems) > config.eval_size:
         log.info("Evaluating on %d of %d problems; --eval-size sets that", config.eval_size, len(validation.problems))
     validation = validation.split(config.eval_size)[0]
     if seen := np.isin(validation.index["digest"][validation.selected], train.index["digest"]).sum():
         log.warning("%d validation roll-outs are in the training data too, which flatters the figures", seen)
-    return train, validation
+    return train, validation, prompt_format
 
 
-def format_of_data(
-    splits: list[RollOuts], prompt_format: PromptFormat | None, config: TrainConfig
-) -> PromptFormat | None:
+def _format_of(data: RollOuts, prompt_format: PromptFormat | None, config: TrainConfig) -> PromptFormat | None:
     """Collected ids were rendered in the policy's format, so that is the one that the checkpoint must record."""
-    columns = [data.table.formats for data in splits if data.table.formats is not None]
-    found = {text for column in columns for text in column.drop_null().unique().to_pylist()}
+    found = [] if data.table.formats is None else data.table.formats.drop_null().unique().to_pylist()
     if not found or not prompt_format:
         return prompt_format
     if len(found) > 1:
         raise UserError(f"the data was collected with {len(found)} tokenizers or prompt formats, and a model has one")
-    try:
-        record = json.loads(found.pop())
-        difference, collected = prompt_format.difference_from(record), PromptFormat(prompt_format.tokenizer, record)
-    except (ValueError, AttributeError, TypeError) as error:
-        raise UserError(f"{config.data_path}: column 'prompt_format' is not as verifier collect wrote it") from error
-    if difference:
-        raise UserError(f"the model's tokenizer is not the one that the data was collected with: {difference}")
+    with located(data.table.place(0)):
+        collected = prompt_format.as_collected(found[0])
     if config.system_prompt not in (None, collected.system_prompt):
         raise UserError("--system-prompt is not the one that the data was collected with")
     return collected
@@ -71,6 +66,8 @@ def _hold_out(data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:
     count = wanted if wanted < total else total // 2
     if count < wanted:
         log.warning("--eval-size %d would leave none of the %d problems to train on: holding out half", wanted, total)
+    elif count > total // 2:
+        log.warning("--eval-size %d holds out most of the %d problems: lower it to train on more", wanted, total)
     validation, train = data.split(count)
     return train, validation
 
