@@ -130,7 +130,7 @@ def test_a_fault_in_the_engine_fails_only_the_request_that_caused_it(scorer):
             return super().run(items, token_values)
 
     async def burst():
-        batcher = RequestBatcher(Fragile(scorer._engine.model, scorer._engine.device), sizes.append)
+        batcher = RequestBatcher(Fragile(scorer._engine.model, scorer._engine.device), None, sizes.append)
         calls = (batcher.score([Encoded(np.array([i, 7]), 1)], False) for i in range(10, 18))
         return await asyncio.gather(*calls, return_exceptions=True)
 

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any, TypeVar
@@ -33,7 +34,10 @@ _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more tha
 class Service:
     def __init__(self, config: ServeConfig) -> None:
         self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
-        self.encoder, engine = load_engine(config.model_path, config, default_device(), config.cache_gib)
+        # One thread does all of torch's work, loading too: a second would start a second team of CPU threads.
+        thread = ThreadPoolExecutor(1, "engine")
+        loading = thread.submit(load_engine, config.model_path, config, default_device(), config.cache_gib)
+        self.encoder, engine = loading.result()
         if engine.device.type == "cpu":
             keep_freed_memory()
         self.scorer = Scorer(self.encoder, engine)
@@ -50,7 +54,7 @@ class Service:
         in_hand.set_function(lambda: self._requests_in_hand)
         sizes = [4**i for i in range(7)]
         batches = prometheus.Histogram("verifier_batch_size", "Roll-outs in a batch.", buckets=sizes, registry=registry)
-        self._batcher = RequestBatcher(engine, batches.observe)
+        self._batcher = RequestBatcher(engine, thread, batches.observe)
 
     def authorize(self, request: Request) -> None:
         given = request.headers.get("authorization", "")

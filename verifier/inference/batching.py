@@ -3,14 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
 from verifier.inference.scores import Score
 
-LINGER = 0.002
+LINGER = 0.008
 """Seconds to wait for the rest of a burst of requests."""
 
 
@@ -28,10 +28,10 @@ def count_tokens(items: list[Encoded | None]) -> int:
 class RequestBatcher:
     """While the engine works on one batch, the next gathers. Use it from one event loop."""
 
-    def __init__(self, engine: Engine, on_batch: Callable[[int], None]) -> None:
+    def __init__(self, engine: Engine, thread: Executor | None, on_batch: Callable[[int], None]) -> None:
         self._engine, self._on_batch = engine, on_batch
         self._waiting: deque[_Waiting] = deque()
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread = thread
         self._worker: asyncio.Task[None] | None = None
 
     async def score(self, items: list[Encoded | None], token_values: bool) -> list[Score | None]:

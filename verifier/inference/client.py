@@ -6,7 +6,6 @@ import random
 import threading
 import time
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import httpx
@@ -18,7 +17,8 @@ from verifier.inference.scores import Finished, Items, Score, Scoring, as_triple
 _ITEMS_A_REQUEST = 256
 _RANDOM = random.SystemRandom()  # It leaves the caller's seeded generator alone, and differs between forks.
 _REST = 10.0  # seconds for which a replica that failed is tried last
-_own, _certificates = threading.local(), cache(httpx.create_ssl_context)
+_CERTIFICATES = httpx.create_ssl_context()  # slow to load, so made once
+_own = threading.local()
 
 
 class _TooLarge(UserError):
@@ -100,7 +100,7 @@ class Client(Scoring):
 def _http() -> httpx.Client:
     """This thread's connections. One pool for many threads is slow, and a fork must not share sockets."""
     if getattr(_own, "process", None) != os.getpid():
-        _own.process, _own.http = os.getpid(), httpx.Client(verify=_certificates())
+        _own.process, _own.http = os.getpid(), httpx.Client(verify=_CERTIFICATES)
     return _own.http
 
 
