@@ -16,6 +16,7 @@ from verifier.evaluate import EvaluateConfig, evaluate
 from verifier.generation.config import CollectConfig, SearchConfig
 from verifier.search import search
 
+SEEN, UNSEEN = 8000, 500  # problems
 SAMPLING = {"grader": "exact", "temperature": 1.0, "top_p": 1.0, "max_length": 17, "concurrency": 1024}
 TRAIN_FLAGS = (
     "--num-steps 1200 --total-batch-size 256 --small-group-size 8 --max-lr 5e-4 --no-gradient-checkpointing "
@@ -50,8 +51,8 @@ def _demo(config: DemoConfig) -> None:
     if not test_data.exists():
         log.info("1. Teaching a tiny Qwen2 to sort six digits, until it is right half of the time")
         make_policy(policy, problems[20_000:], seed)
-        write_rows(seen, lambda: problems[:8000])
-        write_rows(unseen, lambda: problems[8000:8500])
+        write_rows(seen, lambda: problems[:SEEN])
+        write_rows(unseen, lambda: problems[SEEN : SEEN + UNSEEN])
         log.info("2. Collecting its roll-outs")
         collect(CollectConfig(data_path=str(seen), output_path=train_data, num_roll_ins=2, num_roll_outs=4, **sampling))
         collect(

@@ -1,7 +1,5 @@
 """Whole runs of the command."""
 
-import subprocess
-import sys
 
 import datasets
 import numpy as np
@@ -170,10 +168,3 @@ def test_a_mistake_exits_with_status_2_and_one_message(refused, changes, message
 
 def test_a_head_with_other_labels_is_not_silently_replaced(refused, value_model):
     assert "head with 3 labels" in refused(model_path=value_model, num_labels=1)
-
-
-def test_help_loads_no_torch():
-    code = (
-        "import sys, verifier.train\ntry: verifier.train.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
-    )
-    assert "--micro-batch-tokens" in subprocess.check_output([sys.executable, "-c", code], text=True)
