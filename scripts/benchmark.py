@@ -1,5 +1,6 @@
 """Time the prefix tree against the usual ways to train and score, on this machine's GPU or else its CPU."""
 
+import gc
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,8 @@ class Config:
     """Real roll-outs as text: short ones for gsm8k, which runs SmolLM2, and long ones for long."""
     rounds: int = 3
     """Timed batches for each contender."""
+    with_defaults: bool = False
+    """After a race of training steps, time the tree with the trainer's own memory settings, and with --compile."""
     precision: Literal["fp32", "bf16"] | None = None
     """By default bf16 on a GPU and fp32 on a CPU."""
     shrink: int | None = None
@@ -44,7 +47,7 @@ class Config:
 def main(config: Config, scratch: Path) -> None:
     gpu = torch.cuda.is_available()
     device, shrink = torch.device("cuda:0" if gpu else "cpu"), config.shrink or (1 if gpu else 8)
-    track = Track(device, config.precision or ("bf16" if gpu else "fp32"), checkpointing=gpu, rounds=config.rounds)
+    track = Track(device, config.precision or ("bf16" if gpu else "fp32"), gpu, config.rounds, config.with_defaults)
     shape = workloads.QWEN2_1_5B if gpu else workloads.SMALL
     backbone = workloads.save_backbone(scratch / "backbone", shape)
     where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
@@ -60,6 +63,7 @@ def main(config: Config, scratch: Path) -> None:
         return folder
 
     for name in config.workloads:
+        gc.collect()  # the last workload's model
         if name.startswith("paper"):
             size = int(name.removeprefix("paper-"))
             data = made(name, workloads.paper_rows(12, shrink))

@@ -107,9 +107,13 @@ def wait_until(condition, timeout=120):
 
 def serve(**settings):
     job = Forked(1, command, "serve", **{"port": 0} | settings)
+    return job, url_of(job)
+
+
+def url_of(job):
     wait_until(lambda: "Serving" in job.output or not job.processes[0].is_alive())
     assert "Serving" in job.output, job.output
-    return job, re.search(r"http://\S+", job.output)[0]
+    return re.search(r"http://\S+", job.output)[0]
 
 
 def column(run, name):

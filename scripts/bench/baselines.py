@@ -1,6 +1,5 @@
 """Training and scoring without a prefix tree, on plain transformers."""
 
-import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,14 +38,16 @@ AttentionInterface.register("packed", _packed_attention)
 
 
 class Baseline:
-    def __init__(self, folder: Path, like: ValueModel, device: torch.device, checkpointing: bool = False) -> None:
-        self.backbone = AutoModel.from_pretrained(folder, dtype=torch.float32).to(device).train()
+    """It shares the weights and the optimiser of `like`, so that a GPU holds them once."""
+
+    def __init__(self, folder: Path, like: ValueModel, optimizer: Any = None, checkpointing: bool = False) -> None:
+        self.backbone, self.device = AutoModel.from_pretrained(folder, dtype=torch.float32), like.model.device
+        self.backbone.load_state_dict(like.model.state_dict(keep_vars=True), assign=True)
+        self.backbone.to(self.device).train(like.training)
         if checkpointing:
             self.backbone.gradient_checkpointing_enable({"use_reentrant": False})
-        self.head, self.device, self.dtype = copy.deepcopy(like.score).to(device), device, like.compute_dtype
+        self.head, self.dtype, self.optimizer = like.score, like.compute_dtype, optimizer
         self.parameters = [*self.backbone.parameters(), *self.head.parameters()]
-        # At a rate of 0 the optimiser does all its work, and every contender keeps the same weights.
-        self.optimizer = torch.optim.AdamW(self.parameters, lr=0.0, fused=True)
 
     def train_padded(self, batch: list[RollOut], size: int, mask: bool) -> float:
         """Padding is on the right, so a causal model gives the same result with no mask, and faster."""

@@ -1,13 +1,15 @@
 """The product's training step and scorer against the baselines."""
 
-from dataclasses import dataclass
+import gc
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from bench.baselines import Baseline, RollOut
-from bench.measure import Contender, product_rate, race
+from bench.measure import Contender, product_rate, race, timed
 from verifier.console import log
 from verifier.data.packing import pack
 from verifier.data.roll_outs import RollOuts
@@ -32,6 +34,7 @@ class Track:
     precision: Precision
     checkpointing: bool
     rounds: int
+    with_defaults: bool
 
     @property
     def tolerance(self) -> float:
@@ -39,47 +42,71 @@ class Track:
 
 
 def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
-    ranks, model = Ranks(0, 1, track.device), load_model(folder, new_head=3)
+    ranks = Ranks(0, 1, track.device)
     config = TrainConfig(
         total_batch_size=batch_size,
         small_group_size=group_size,
         p_dropout=0,
-        max_lr=0,
+        max_lr=0,  # The optimiser does all its work, and every contender has the same weights.
         precision=track.precision,
         gradient_checkpointing=track.checkpointing,
         activation_gib=0 if track.checkpointing else None,  # every layer, as in the baselines
         micro_batch_tokens=32768 if track.checkpointing else None,
     )
-    learner = Learner(model, config, ranks)
-    budget = learner.budget
-    batcher = Batcher(data, config, budget, ranks)
-    micro_batches, baseline = step_batches(batcher), Baseline(folder, model, track.device, track.checkpointing)
     batches = _batches(data, batch_size, group_size, track.rounds)
+    _race_steps(f"Training: {title}", folder, Learner(load_model(folder, 3), config, ranks), data, batches, track)
+    for compiled in (False, True) if track.with_defaults else ():
+        gc.collect()
+        torch.cuda.empty_cache()  # The defaults go by what is free.
+        own = replace(
+            config, gradient_checkpointing=True, activation_gib=None, micro_batch_tokens=None, compile=compiled
+        )
+        _time_steps(Learner(load_model(folder, 3), own, ranks), data, batches, track)
 
-    def tree(step: int) -> float:
-        if step:
-            return learner.step(step, micro_batches(step)).loss
-        return learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * batch_size
 
+def _tree_step(learner: Learner, data: RollOuts) -> Contender:
+    batcher = Batcher(data, learner.config, learner.budget, learner.ranks)
+    micro_batches = step_batches(batcher)
+
+    def step(number: int) -> float:
+        if number:
+            return learner.step(number, micro_batches(number)).loss
+        return learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
+
+    return step
+
+
+def _race_steps(
+    title: str, folder: Path, learner: Learner, data: RollOuts, batches: list[list[RollOut]], track: Track
+) -> None:
+    baseline = Baseline(folder, learner.model, learner.optimizer, track.checkpointing)
     contenders: dict[str, Contender] = {
-        "prefix tree": tree,
+        "prefix tree": _tree_step(learner, data),
         "padded, 8 a batch, with a mask": lambda step: baseline.train_padded(batches[step], 8, mask=True),
         "padded, 8 a batch, no mask": lambda step: baseline.train_padded(batches[step], 8, mask=False),
-        "padding-free, packed": lambda step: baseline.train_packed(batches[step], budget.tokens),
+        "padding-free, packed": lambda step: baseline.train_packed(batches[step], learner.budget.tokens),
         "each roll-out alone": lambda step: baseline.train_padded(batches[step], 1, mask=False),
     }
-    seconds = race(f"Training: {title}", contenders, track.rounds, track.device, track.tolerance)
-    _report_rate(model, batches[1:], seconds, track.device)
+    if track.device.type == "cuda":  # A mask rules out the flash kernel, so nobody trains long sequences with one.
+        del contenders["padded, 8 a batch, with a mask"]
+    seconds = race(title, contenders, track.rounds, track.device, track.tolerance)
+    _report_rate(learner.model, batches[1:], seconds, track.device)
+
+
+def _time_steps(learner: Learner, data: RollOuts, batches: list[list[RollOut]], track: Track) -> None:
+    step = _tree_step(learner, data)
+    warm_up = timed(partial(step, 0), track.device)[1]
+    title = f"With the trainer's own memory settings ({learner.budget.tokens:,} tokens a pass)"
+    title += f" and --compile ({warm_up:.0f} s)" if learner.config.compile else ""
+    seconds = race(title, {"prefix tree": step}, track.rounds, track.device, track.tolerance)
+    _report_rate(learner.model, batches[1:], seconds, track.device)
 
 
 def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
     model = load_model(folder, new_head=3)
     model.set_precision(track.precision, track.device)
-    baseline = Baseline(folder, model, track.device)
-    for module in baseline.backbone.eval().modules():
-        if isinstance(module, torch.nn.Linear):
-            module.to(model.compute_dtype)
     engine = Engine(model.freeze().to(track.device), track.device)
+    baseline = Baseline(folder, model)
     batches = _batches(data, batch_size, group_size, track.rounds)
 
     def tree(number: int) -> list[float | None]:

@@ -35,7 +35,8 @@ QWEN2_1_5B = {
 def save_backbone(folder: Path, shape: dict[str, int], vocabulary: int = VOCABULARY) -> Path:
     torch.manual_seed(0)
     config = Qwen2Config(vocab_size=vocabulary, tie_word_embeddings=True, **shape)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # where drawing the weights is quick
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
 

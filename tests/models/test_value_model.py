@@ -18,7 +18,7 @@ from verifier.models.value_model import ValueModel
 def tree_logits(model, sequences, **options):
     packed = pack(sequences)
     tree = Tree(packed.tokens, packed.positions, packed.ends, torch.device("cpu"))
-    return model(tree, np.concatenate(packed.paths), **options).split([len(path) for path in packed.paths])
+    return model(tree, np.concatenate(packed.paths), **options).logits.split([len(path) for path in packed.paths])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])

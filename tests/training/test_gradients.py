@@ -50,7 +50,7 @@ def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
                 total_batch_size=len(data), p_dropout=0, num_labels=plain.config.num_labels, **settings
             )
             learner = Learner(load_model(folder), config, ranks)
-            loss = ranks.sum(learner.accumulate(1, step_batches(Batcher(data, config, budget, ranks))(1)))
+            loss = ranks.sum(learner.accumulate(1, step_batches(Batcher(data, config, budget, ranks))(1)))[0]
             assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
             assert makers.relative_error(gradients(learner.model), gradients(plain)) < tolerance
 
@@ -90,5 +90,5 @@ def test_a_pair_is_read_at_its_real_last_tokens(value_model, tmp_path, tokens):
     with join_ranks() as ranks:
         learner = Learner(load_model(value_model), config, ranks)
         batcher = Batcher(load(makers.write_jsonl(tmp_path / "d.jsonl", rows)), config, Budget(tokens), ranks)
-        assert np.isclose(learner.accumulate(1, step_batches(batcher)(1)).item(), expected.item(), rtol=1e-5)
+        assert np.isclose(learner.accumulate(1, step_batches(batcher)(1))[0].item(), expected.item(), rtol=1e-5)
     assert makers.relative_error(gradients(learner.model), gradients(plain)) < 1e-5

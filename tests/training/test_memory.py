@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from tests import makers
+from verifier.models import attention
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
+from verifier.models.value_model import Kept
 from verifier.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
@@ -16,16 +20,16 @@ TREE = Tree(np.arange(2000) % 200, np.arange(2000), np.full(2000, 2000), CPU)
 
 def bytes_kept(folder, **settings):
     learner = Learner(load_model(folder, new_head=3), TrainConfig(**settings), Ranks(0, 1, CPU))
-    learner.model.layers_kept, kept = learner.memory.layers_to_keep(TREE), {}
+    learner.model.kept, kept = learner.memory.to_keep(TREE), {}
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = learner.model(TREE, np.arange(2000))
+        output = learner.model(TREE, np.arange(2000)).logits
     assert output.requires_grad
-    return sum(kept.values()), learner.model.layers_kept
+    return sum(kept.values()), learner.model.kept.layers
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
@@ -46,3 +50,23 @@ def test_a_gpus_default_micro_batch_follows_its_free_memory(lm, monkeypatch):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
         tokens.append(default_micro_batch_tokens(estimate_memory(model, config, Ranks(0, 1, gpu)), config, gpu))
     assert tokens == [4096, tokens[1], pytest.approx(2 * tokens[1], rel=0.01), 65536]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])
+def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch, family):
+    model = load_model(makers.save_lm(tmp_path, family, num_hidden_layers=3), new_head=3).train()
+    model.checkpoint_layers()
+    attend, calls, counts, gradients = attention.blockwise_attention, [], [], []
+    monkeypatch.setattr(attention, "blockwise_attention", lambda *args: calls.append(1) or attend(*args))
+    for model.kept in (Kept(3, 3), Kept(0, 0), Kept(0, 2), Kept(1, 3)):
+        calls.clear()
+        gradients.append(torch.autograd.grad(model(TREE, np.arange(9, 99)).logits.sum(), list(model.parameters())))
+        counts.append(len(calls))
+        torch.testing.assert_close(gradients[-1], gradients[0], rtol=0, atol=0)
+    assert counts == [3, 6, 4, 3]
+
+
+def test_attention_is_kept_before_whole_layers_are(lm):
+    memory = estimate_memory(load_model(lm, new_head=3), TrainConfig(), Ranks(0, 1, CPU))
+    plans = [replace(memory, allowance=size).to_keep(TREE) for size in range(0, 10**8, 10**5)]
+    assert list(dict.fromkeys(plans)) == [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2)]

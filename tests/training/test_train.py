@@ -1,6 +1,5 @@
 """Whole runs of the command."""
 
-
 import datasets
 import numpy as np
 import pytest
@@ -9,7 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 from tests import launch, makers
 from tests.launch import column, weights
+from verifier.models.value_model import Kept
 from verifier.training.config import TrainConfig
+from verifier.training.memory import Memory
 from verifier.training.schedule import learning_rate
 
 
@@ -116,12 +117,12 @@ def test_attention_dropout_applies(train, tmp_path):
     assert column(plain, "train/loss") != column(dropped, "train/loss")
 
 
-def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path):
+def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
+    monkeypatch.setattr(Memory, "to_keep", lambda _, tree: Kept(len(tree) % 2, len(tree) % 3))
     options = {
         "compile": True,
-        "activation_gib": 0,
         "eval_every": 0,
         "output_dir": tmp_path / "compiled",
         "disable_lr_schedule": True,
@@ -137,7 +138,8 @@ def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, compiled):
+def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled):
+    monkeypatch.setattr(Memory, "to_keep", lambda *_: Kept(0, 1))
     exact, fast = train(precision="fp32"), train(output_dir=tmp_path / "fast", compile=compiled)
     assert column(fast, "train/loss") == pytest.approx(column(exact, "train/loss"), rel=0.02)
 

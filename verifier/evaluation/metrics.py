@@ -86,6 +86,22 @@ def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     return {name: float(figure) for name, figure in figures.items() if figure is not None}
 
 
+def fit_temperature(scores: Sequence[np.ndarray], targets: np.ndarray) -> float | None:
+    """The divisor of the log-odds, from 0.1 to 10, with the least cross-entropy. None with only one outcome.
+
+    Each roll-out counts alike, as in training: by 64 evenly spaced tokens.
+    """
+    if not np.ptp(targets):
+        return None
+    odds = np.stack([row[np.linspace(0, len(row) - 1, 64).round().astype(int)] for row in scores])
+    low, high = 0.1, 10.0
+    for _ in range(24):  # The loss is convex in 1 / temperature, so its slope changes sign once.
+        middle = (low * high) ** 0.5
+        too_sure = (odds * (sigmoid(odds / middle) - targets[:, None])).sum() > 0
+        low, high = (middle, high) if too_sure else (low, middle)
+    return low
+
+
 @dataclass(frozen=True)
 class Bucket:
     """The tokens from `start` up to `stop`, counted from each roll-out's first."""

@@ -83,6 +83,8 @@ class SearchConfig(GenerationConfig):
 
     model_path: str
     """The value model: a model folder, a hub name, or a run folder."""
+    calibrated: bool = False
+    """Apply the value model's fitted temperature, which the weighted vote and --stop-below feel."""
     num_blocks: int = 16
     """N: blocks sampled at each step, over all beams and trees."""
     beam_width: int = 2

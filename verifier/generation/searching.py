@@ -120,7 +120,9 @@ class Searcher:
 def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     check_output_path(config.output_path)
     folder = ranks.first_then_rest(lambda: find_model(config.model_path))
-    options = ScorerConfig(tokenizer_path=config.tokenizer_path, max_length=config.max_length)
+    options = ScorerConfig(
+        tokenizer_path=config.tokenizer_path, max_length=config.max_length, calibrated=config.calibrated
+    )
     encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, options, ranks.device, config.cache_gib))
     if (prompt_format := encoder.prompt_format) is None:
         raise UserError(f"{folder} has no tokenizer: pass --tokenizer-path")

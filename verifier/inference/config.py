@@ -17,6 +17,8 @@ class ScorerConfig:
     """Tokens in a sequence, the prompt included. By default 16,384, or the backbone's limit if that is lower."""
     overlong: Overlong = "refuse"
     """For a longer sequence: stop with an error, score its start and flag it, or give no value."""
+    calibrated: bool = False
+    """Apply the temperature that training fitted on validation data. It changes no ranking."""
     precision: Precision = "auto"
     """What matrix products run in; auto is bf16 on a GPU and fp32 on a CPU."""
     micro_batch_tokens: int | None = None

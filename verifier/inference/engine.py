@@ -11,14 +11,14 @@ from torch import Tensor
 
 from verifier.data.packing import common_prefix, pack, prefix_order
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError
+from verifier.errors import RunError, UserError
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.prefix_cache import PrefixCache
 from verifier.inference.scores import Score
 from verifier.models.exactness import check_length, exact_length
-from verifier.models.folders import find_model
-from verifier.models.objectives import log_odds
+from verifier.models.folders import find_model, validation_of
+from verifier.models.objectives import log_odds, tempered
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
@@ -26,9 +26,14 @@ from verifier.models.value_model import ValueModel
 
 class Engine:
     def __init__(
-        self, model: ValueModel, device: torch.device, micro_batch_tokens: int | None = None, cache_gib: float = 0
+        self,
+        model: ValueModel,
+        device: torch.device,
+        micro_batch_tokens: int | None = None,
+        cache_gib: float = 0,
+        temperature: float = 1,
     ) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self.temperature = model, device, temperature
         self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
         self.cache = PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib else None
         self._lock = threading.Lock()
@@ -61,8 +66,10 @@ class Engine:
         if self.cache:
             logits = self.cache.logits(packed, np.concatenate(reads))
         else:
-            logits = self.model(Tree(packed.tokens, packed.positions, packed.ends, self.device), np.concatenate(reads))
-        return _as_scores(items, logits, [len(read) for read in reads], token_values)
+            tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
+            logits = self.model(tree, np.concatenate(reads)).logits
+        logits = logits.cpu().double()  # In fp32, confident values would all round to 1.
+        return _as_scores(items, tempered(logits, self.temperature), [len(read) for read in reads], token_values)
 
 
 def default_device() -> torch.device:
@@ -78,12 +85,18 @@ def load_engine(
 ) -> tuple[Encoder, Engine]:
     folder = find_model(name)
     model = load_model(folder)
+    temperature = validation_of(folder).get("val/temperature") if config.calibrated else 1
+    if not temperature:
+        raise UserError(
+            f"{folder} has no temperature to calibrate with. One is fitted at each step that is both saved and "
+            "evaluated, on data with both outcomes, unless the model is trained on pairs."
+        )
     max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
     model.set_precision("fp32" if config.precision == "auto" and device.type == "cpu" else config.precision, device)
-    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens, cache_gib)
+    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens, cache_gib, temperature)
 
 
 def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:
@@ -103,7 +116,6 @@ def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list
 
 
 def _as_scores(items: list[Encoded], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:
-    logits = logits.cpu().double()  # In fp32, confident values would all round to 1.
     if not logits.isfinite().all():
         raise RunError("the model gave a non-finite value; --precision fp32 may help")
     values, stops = log_odds(logits).sigmoid().tolist(), np.cumsum(counts)

@@ -158,7 +158,7 @@ def score_file(
     job, stamp = Job(source, columns, encoder, engine, token_values), source.stamp
     identity = [
         [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
-        [weights_fingerprint(folder), encoder.prompt_format and encoder.prompt_format.fingerprint],
+        [weights_fingerprint(folder), encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
     ]
     log.info("Scoring %s with %s", source.name, folder)

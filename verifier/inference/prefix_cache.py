@@ -65,7 +65,7 @@ class PrefixCache:
                 return layer[0].transpose(0, 1)[None], layer[1].transpose(0, 1)[None]
 
             tree = Tree(packed.tokens, packed.positions, packed.ends, self._device, active, recall)
-            logits[unknown] = self._model(tree, unknown).cpu().numpy()
+            logits[unknown] = self._model(tree, unknown).logits.cpu().numpy()
         for path in packed.paths:
             self._remember(packed.tokens[path], path, keys_values, logits)
         return torch.from_numpy(logits[read])

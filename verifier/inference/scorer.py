@@ -27,6 +27,7 @@ class Scorer(Scoring):
         tokenizer_path: str | Path | None = None,
         max_length: int | None = None,
         overlong: Overlong = "refuse",
+        calibrated: bool = False,
         device: str | torch.device | None = None,
         precision: Precision = "auto",
         micro_batch_tokens: int | None = None,
@@ -42,6 +43,7 @@ class Scorer(Scoring):
             tokenizer_path=str(tokenizer_path) if tokenizer_path else None,
             max_length=max_length,
             overlong=overlong,
+            calibrated=calibrated,
             precision=precision,
             micro_batch_tokens=micro_batch_tokens,
         )

@@ -24,7 +24,27 @@ def reference_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: floa
     return F.scaled_dot_product_attention(q, k, v, tree.visible(0, len(tree)), dropout_p=dropout, scale=scale)
 
 
+class KeptAttention:
+    """Handed to a checkpointed layer, so that when it runs again for the backward pass its attention does not."""
+
+    def __init__(self, wanted: bool) -> None:
+        self.wanted = wanted
+        self.out: Tensor | None = None
+
+
 @torch.compiler.disable  # Each tree has another shape; compiled layers stop here and go on after.
+def _attention_once(*args: Any, kept_attention: KeptAttention | None = None, **kwargs: Any) -> tuple[Tensor, None]:
+    if not kept_attention or not kept_attention.wanted:
+        return _tree_attention(*args, **kwargs), None
+    if kept_attention.out is not None:
+        return kept_attention.out, None
+    # The innermost hooks win, so what the kernel saves is kept, where the checkpoint's hooks would drop it.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        out = _tree_attention(*args, **kwargs)
+    kept_attention.out = out.detach().requires_grad_(out.requires_grad)
+    return out, None
+
+
 def _tree_attention(
     module: nn.Module,
     q: Tensor,
@@ -36,7 +56,7 @@ def _tree_attention(
     tree: Tree | None = None,
     query_rows: Tensor | None = None,
     **extras: Any,
-) -> tuple[Tensor, None]:
+) -> Tensor:
     if tree is None or attention_mask is not None or any(extras.get(x) is not None for x in ("softcap", "s_aux")):
         raise UserError(f"{type(module).__name__} adds a mask, a cap or sinks of its own")
     shape = q.transpose(1, 2).shape
@@ -53,7 +73,7 @@ def _tree_attention(
     else:
         out = reference_attention(q, k, v, tree, scale, dropout)
     out = out.transpose(1, 2)
-    return out if query_rows is None else out.new_zeros(shape).index_copy_(1, query_rows, out), None
+    return out if query_rows is None else out.new_zeros(shape).index_copy_(1, query_rows, out)
 
 
-AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+AttentionInterface.register(TREE_ATTENTION, _attention_once)

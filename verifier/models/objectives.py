@@ -12,6 +12,14 @@ def log_odds(logits: Tensor) -> Tensor:
     return logits[..., 1] - torch.cat([logits[..., :1], logits[..., 2:]], dim=-1).logsumexp(-1)
 
 
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Logits whose log-odds are divided by `temperature`. Rankings stay, as does the ratio of the other classes."""
+    if logits.shape[-1] == 1:
+        return logits / temperature
+    shift = log_odds(logits) * (1 / temperature - 1)
+    return logits + shift[..., None] * (torch.arange(logits.shape[-1], device=logits.device) == 1)
+
+
 def outcome_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """Each token's cross-entropy against its roll-out's label: a class, or with one logit a probability."""
     if logits.shape[-1] == 1:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
 from verifier.errors import UserError
@@ -16,6 +16,7 @@ from verifier.models.value_model import ValueModel
 
 FORMAT_VERSION = 1
 HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}
+_LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
 def load_config(folder: Path) -> Any:
@@ -34,13 +35,7 @@ def load_config(folder: Path) -> Any:
 
 def load_head(folder: Path) -> dict[str, Tensor]:
     """The value head's weights; empty for a model that has none."""
-    head: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                head |= {name: file.get_tensor(name) for name in file.keys() if name.startswith("score.")}  # noqa: SIM118
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}") from error
+    head = _read_weights(folder, "score.")
     if head.keys() & HEAD_WEIGHTS and head.keys() != HEAD_WEIGHTS:
         raise UserError(f"{folder} has a head of another design: {', '.join(sorted(head))}")
     return head if head.keys() == HEAD_WEIGHTS else {}
@@ -72,6 +67,21 @@ def load_model(folder: Path, new_head: int | None = None, attention_dropout: flo
     return model
 
 
+def load_lm_head(folder: Path) -> nn.Linear | None:
+    """The layer that predicts the next token; None where that is the input embedding."""
+    config, weights = load_config(folder), _read_weights(folder, "lm_head.")
+    scaled = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SETTINGS)
+    if scaled or weights.keys() - {"lm_head.weight"}:
+        raise UserError(f"--lm-loss-weight needs logits that are one matrix product, and {config.model_type}'s are not")
+    if getattr(config, "tie_word_embeddings", False):
+        return None
+    if not weights:
+        raise UserError(f"--lm-loss-weight needs lm_head.weight, which {folder} lacks: start from a language model")
+    head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
+    head.weight = nn.Parameter(weights["lm_head.weight"].to(torch.float32, copy=True))
+    return head
+
+
 def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> None:
     """Write `weights`, the model's whole state dict, with its config."""
     config = json.loads(model.config.to_json_string())
@@ -91,3 +101,14 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> N
             config["rope_scaling"] = rope
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     save_file({name: w.contiguous() for name, w in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
+def _read_weights(folder: Path, prefix: str) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "pt") as file:
+                found |= {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefix)}  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+    return found

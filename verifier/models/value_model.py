@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,12 +11,30 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from verifier.console import log
+from verifier.models.attention import KeptAttention
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import check_backbone, check_flash_kernel, head_dim
+from verifier.models.next_token import NextTokens, next_token_loss
 from verifier.models.tree import Tree
 
 DROPOUT_MASKS = 65521
-_PRE_NORM_FAMILIES = ("qwen2", "qwen3", "llama", "mistral")  # whose layers are as `_narrow_last_layer` has it
+_PRE_NORM_FAMILIES = ("qwen2", "qwen3", "llama", "mistral")
+"""Their layers are as `_narrow_last_layer` has it, and attend once, as `KeptAttention` needs."""
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    """[len(read), labels] in fp32."""
+    next_token_loss: Tensor
+
+
+class Kept(NamedTuple):
+    """Under `checkpoint_layers`, how many of the last layers keep something for the backward pass all the same."""
+
+    layers: int = 0
+    """All their activations."""
+    attention: int = 0
+    """Their attention's, which saves the most work for each byte."""
 
 
 class ValueModel(nn.Module):
@@ -33,27 +51,38 @@ class ValueModel(nn.Module):
         self.config = backbone.config
         self.num_labels = num_labels
         self.compute_dtype = torch.float32
-        self.layers_kept = 0
-        """Under `checkpoint_layers`, how many of the last layers keep their activations all the same."""
-        self._narrows = backbone.config.model_type in _PRE_NORM_FAMILIES
-        if self._narrows:
+        self.lm_head: nn.Linear | None = None
+        """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
+        self.kept = Kept()
+        self._known_layers = backbone.config.model_type in _PRE_NORM_FAMILIES
+        if self._known_layers:
             self.layers[-1].forward = partial(_narrow_last_layer, self.layers[-1])
         self.eval()
 
-    def forward(self, tree: Tree, read: np.ndarray, dropout: float = 0.0, seed: int = 0) -> Tensor:
-        """Logits [len(read), labels] in fp32, at the active tokens whose indices are in `read`."""
+    def forward(
+        self, tree: Tree, read: np.ndarray, dropout: float = 0.0, seed: int = 0, next_tokens: NextTokens | None = None
+    ) -> Output:
+        """Logits at the active tokens whose indices are in `read`, and the loss on `next_tokens` or else 0."""
         tokens, positions = tree.to_device(tree.tokens[tree.active]), tree.to_device(tree.positions[tree.active])
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "tree": tree}
-        last = tree.narrowed(read) if self._narrows else tree
-        if self._narrows:
+        wanted = np.concatenate([read, next_tokens.sources]) if next_tokens else read
+        last = tree.narrowed(wanted) if self._known_layers else tree
+        if self._known_layers:
             inputs |= {"last_tree": last, "last_rows": tree.to_device(tree.rows[:-1][last.active])}
         with torch.autocast(tree.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
-            hidden = self.model(**inputs).last_hidden_state[0].index_select(0, tree.to_device(last.rows[read]))
+            states = self.model(**inputs).last_hidden_state[0]
+            hidden = states.index_select(0, tree.to_device(last.rows[read]))
             if dropout:
                 identities = tree.to_device(tree.tokens[read] * 7919 + tree.positions[read] * 40503)
                 hidden = hidden * _dropout_mask(identities, hidden.shape[1], dropout, seed)
             hidden = self.score[1](self.score[0](hidden))
-        return self.score[2](hidden.float())  # In bf16, logits would tie where the values differ.
+        logits = self.score[2](hidden.float())  # In bf16, logits would tie where the values differ.
+        if not next_tokens:
+            return Output(logits, logits.new_zeros(()))
+        rows, targets, weights = map(tree.to_device, (last.rows[next_tokens.sources], *next_tokens[1:]))
+        vocabulary = (self.lm_head or self.model.get_input_embeddings()).weight
+        loss = next_token_loss(states.index_select(0, rows), vocabulary, targets, weights, self.compute_dtype)
+        return Output(logits, loss)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -91,7 +120,9 @@ class ValueModel(nn.Module):
         """Keep only a layer's input, and run the layer again in the backward pass. Call it after compiling."""
 
         def run(above: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if above < self.layers_kept:
+            if self._known_layers:
+                kwargs["kept_attention"] = KeptAttention(self.kept.layers <= above < self.kept.attention)
+            if above < self.kept.layers:
                 return forward(*args, **kwargs)
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
@@ -100,7 +131,7 @@ class ValueModel(nn.Module):
 
 
 def _narrow_last_layer(
-    layer: Any, hidden: Tensor, *, position_embeddings: Any, last_tree: Tree, last_rows: Tensor, **_: Any
+    layer: Any, hidden: Tensor, *, position_embeddings: Any, last_tree: Tree, last_rows: Tensor, **extras: Any
 ) -> Tensor:
     """The last layer's output only at the tokens that are read. The others just give their keys and values."""
     attended, _weights = layer.self_attn(
@@ -109,6 +140,7 @@ def _narrow_last_layer(
         attention_mask=None,
         tree=last_tree,
         query_rows=last_rows,
+        kept_attention=extras.get("kept_attention"),
     )
     hidden = hidden.index_select(1, last_rows) + attended.index_select(1, last_rows)
     return hidden + layer.mlp(layer.post_attention_layernorm(hidden))

@@ -9,9 +9,10 @@ import numpy as np
 
 from verifier.data.content import success
 from verifier.data.dealing import Budget, deal
-from verifier.data.packing import pack
+from verifier.data.packing import Packed, pack
 from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import PairSampler, Sampler
+from verifier.models.next_token import NextTokens
 from verifier.models.tree import Tree
 from verifier.ranks import Ranks
 from verifier.training.config import TrainConfig
@@ -33,6 +34,7 @@ class MicroBatch:
     counts: np.ndarray
     """Parallel to `roll_outs`: how many entries of `read` each has."""
     unshared_tokens: int
+    next_tokens: NextTokens | None
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,11 @@ class Batcher:
     def micro_batch(self, items: np.ndarray) -> MicroBatch:
         """Single roll-outs are read at every token after the roll-in, and pairs at their last tokens."""
         if not len(items):
-            return idle_batch(self.ranks)
+            return idle_batch(self.config, self.ranks)
         roll_outs = items.ravel()
         packed = pack([self.data.sequence(roll_out) for roll_out in roll_outs])
-        starts = self.data.index["start"][roll_outs] if items.shape[1] == 1 else [-1] * len(roll_outs)
-        reads = [path[start:] for path, start in zip(packed.paths, starts, strict=True)]
+        starts = self.data.index["start"][roll_outs]
+        reads = [path[start if items.shape[1] == 1 else -1 :] for path, start in zip(packed.paths, starts, strict=True)]
         counts = np.array([len(read) for read in reads])
         labels = self.data.index["label"][roll_outs]
         return MicroBatch(
@@ -69,14 +71,27 @@ class Batcher:
             roll_outs=roll_outs,
             counts=counts,
             unshared_tokens=sum(map(len, packed.paths)),
+            next_tokens=_next_tokens(packed, starts) if self.config.lm_loss_weight else None,
         )
 
 
-def idle_batch(ranks: Ranks) -> MicroBatch:
+def _next_tokens(packed: Packed, starts: np.ndarray) -> NextTokens:
+    """Each token of a roll-out, to be predicted from the one before. A roll-out's weights sum to 1."""
+    paths = [path[max(start, 1) - 1 :] for path, start in zip(packed.paths, starts, strict=True)]
+    counts = np.array([len(path) - 1 for path in paths])
+    return NextTokens(
+        sources=np.concatenate([path[:-1] for path in paths]),
+        targets=packed.tokens[np.concatenate([path[1:] for path in paths])],
+        weights=np.repeat(1 / np.maximum(counts, 1), counts).astype(np.float32),
+    )
+
+
+def idle_batch(config: TrainConfig, ranks: Ranks) -> MicroBatch:
     """A few tokens of weight 0, for a rank that has no work but must take part in the others' collectives."""
     tree = Tree(np.zeros(7, np.int64), np.arange(7), np.full(7, 7), ranks.device)
     zeros, nothing = np.zeros(2, np.float32), np.empty(0, np.int64)
-    return MicroBatch(tree, np.arange(2), zeros, zeros, nothing, nothing, unshared_tokens=0)
+    next_tokens = NextTokens(np.arange(2), np.arange(2), zeros) if config.lm_loss_weight else None
+    return MicroBatch(tree, np.arange(2), zeros, zeros, nothing, nothing, 0, next_tokens)
 
 
 def step_batches(batcher: Batcher) -> Callable[[int], list[MicroBatch]]:

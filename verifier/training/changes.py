@@ -13,6 +13,7 @@ FIXED_SETTINGS = (
     "max_length",
     "num_labels",
     "train_bt_model",
+    "lm_loss_weight",
     "lora_rank",
     "use_dora",
 )

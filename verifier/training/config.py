@@ -43,6 +43,8 @@ class TrainConfig(Columns):
     By default the model's own head decides, else 3."""
     train_bt_model: bool = False
     """Train on pairs of a correct and a failed roll-out, read at their last tokens (Bradley-Terry)."""
+    lm_loss_weight: float = 0.0
+    """Add this much of a next-token loss on the roll-outs' tokens."""
     p_dropout: float = 0.05
     """Dropout before the head."""
     attention_dropout: float = 0.0
@@ -112,7 +114,7 @@ class TrainConfig(Columns):
     def __post_init__(self) -> None:
         check_at_least(self, 1, "num_steps", "total_batch_size", "small_group_size", "max_length", "data_num_response")
         check_at_least(self, 1, "micro_batch_tokens", "micro_batch_size", "lora_rank")
-        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
+        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib", "lm_loss_weight")
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
         for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):

@@ -28,6 +28,7 @@ class StepResult:
     """Over all ranks."""
 
     loss: float
+    lm_loss: float
     norm: float
     rate: float
     tokens: int
@@ -35,7 +36,7 @@ class StepResult:
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.norm)
+        return math.isfinite(self.loss + self.lm_loss + self.norm)
 
 
 class Learner:
@@ -51,7 +52,7 @@ class Learner:
             model.compile_layers()
         if config.gradient_checkpointing:
             model.checkpoint_layers()
-        self.module = distribute(model.train(), config.sharding, ranks)
+        self.module = distribute(model.train(), config, ranks)
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         groups = [
             {"params": [p for p in self.trained.values() if p.ndim >= 2], "weight_decay": config.weight_decay},
@@ -62,7 +63,7 @@ class Learner:
 
     def step(self, step: int, batches: list[MicroBatch]) -> StepResult:
         try:
-            loss = self.accumulate(step, batches)
+            losses = self.accumulate(step, batches)
         except torch.OutOfMemoryError:
             raise RunError(
                 f"step {step} ran out of memory. Run again with --micro-batch-tokens below {self.budget.tokens}, "
@@ -74,10 +75,10 @@ class Learner:
             torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self.config.grad_norm_clip, norm)
 
         counts = np.sum([(len(b.tree), b.unshared_tokens) for b in batches if len(b.roll_outs)] or [(0, 0)], axis=0)
-        sums = self.ranks.sum(torch.cat([loss.double()[None], batches[0].tree.to_device(counts)]))
-        total_loss, tokens, unshared = sums.tolist()  # The step's one wait for the device.
+        sums = self.ranks.sum(torch.cat([losses.double(), batches[0].tree.to_device(counts)]))
+        loss, lm_loss, tokens, unshared = sums.tolist()  # The step's one wait for the device.
         result = StepResult(
-            total_loss, float(whole(norm)), learning_rate(step, self.config), int(tokens), int(unshared)
+            loss, lm_loss, float(whole(norm)), learning_rate(step, self.config), int(tokens), int(unshared)
         )
         if result.finite:
             for group in self.optimizer.param_groups:
@@ -90,16 +91,19 @@ class Learner:
         return result
 
     def accumulate(self, step: int, batches: list[MicroBatch]) -> Tensor:
-        """Leave the step's gradient on every rank, and return this rank's part of its loss."""
+        """Leave the step's gradient on every rank, and return this rank's part of its outcome and next-token loss."""
         head_seed, own_seed = (_mix(self.config.seed, step, stream) for stream in (0, 1 + self.ranks.rank))
         torch.manual_seed(own_seed)  # No generator's state needs saving.
-        total = torch.zeros((), device=self.ranks.device)
+        total = torch.zeros(2, device=self.ranks.device)
         for batch in batches:
-            self.model.layers_kept = self.memory.layers_to_keep(batch.tree)
+            self.model.kept = self.memory.to_keep(batch.tree)
             with accumulating(self.module, last=batch is batches[-1]):
-                loss = self._loss(self.module(batch.tree, batch.read, self.config.p_dropout, head_seed), batch)
+                output = self.module(batch.tree, batch.read, self.config.p_dropout, head_seed, batch.next_tokens)
+                losses = torch.stack([self._outcome_loss(output.logits, batch), output.next_token_loss])
+                losses = losses / self.config.total_batch_size
+                loss = losses[0] + self.config.lm_loss_weight * losses[1]
                 (loss * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
-            total += loss.detach()
+            total += losses.detach()
         return total
 
     def weights(self) -> dict[str, Tensor]:
@@ -120,8 +124,8 @@ class Learner:
                 tensors[name] = parameter.detach()
         return tensors
 
-    def _loss(self, logits: Tensor, batch: MicroBatch) -> Tensor:
-        weights = batch.tree.to_device(batch.weights) / self.config.total_batch_size
+    def _outcome_loss(self, logits: Tensor, batch: MicroBatch) -> Tensor:
+        weights = batch.tree.to_device(batch.weights)
         if self.config.train_bt_model:
             return (bradley_terry_losses(logits) * weights.view(-1, 2).sum(1)).sum()
         return (outcome_losses(logits, batch.tree.to_device(batch.labels)) * weights).sum()

@@ -82,10 +82,12 @@ def _announce(inputs: Inputs, learner: Learner) -> None:
 
 
 def _record(step: int, result: StepResult, seconds: float, waited: float) -> dict[str, float]:
-    outcome = {"train/loss": result.loss, "train/norm": result.norm} if result.finite else {"train/skipped": 1}
+    outcome = {"train/loss": result.loss, "train/norm": result.norm}
+    if result.lm_loss:
+        outcome["train/lm_loss"] = result.lm_loss
     return {
         "step": step,
-        **outcome,
+        **(outcome if result.finite else {"train/skipped": 1}),
         "train/lr": result.rate,
         "train/perf/dt": seconds,
         "train/perf/data_wait": waited,
@@ -100,6 +102,8 @@ def _line(record: dict[str, float], num_steps: int, seconds_a_step: float) -> st
     outcome = (
         "skipped" if "train/skipped" in record else "loss {train/loss:.4f}  norm {train/norm:.2f}".format(**record)
     )
+    if "train/lm_loss" in record:
+        outcome += f"  lm {record['train/lm_loss']:.3f}"
     return (
         f"step {record['step']}/{num_steps}  {outcome}  lr {record['train/lr']:.2e}  "
         f"{record['train/perf/tokens_per_second']:,.0f} tok/s  tree saved {record['train/perf/tokens_saved']:.0%}  "

@@ -11,6 +11,8 @@ def add_adapters(model: ValueModel, rank: int, dora: bool) -> None:
 
     targets = [name for name, module in model.model.named_modules() if isinstance(module, nn.Linear)]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, use_dora=dora), model.model)
+    if model.lm_head:
+        model.lm_head.requires_grad_(False)
 
 
 def merged(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """How large a micro-batch is, and how many layers it recomputes, for the memory that the device has."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from verifier.errors import UserError
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
 from verifier.models.tree import Tree
-from verifier.models.value_model import ValueModel
+from verifier.models.value_model import Kept, ValueModel
 from verifier.ranks import Ranks
 from verifier.training.config import TrainConfig
 
@@ -27,13 +28,19 @@ class Memory:
     """What one layer keeps of one token for the backward pass, if it is not recomputed."""
     floor: float
     """What one token needs with every layer recomputed: each layer's input, and one layer at work."""
+    attention: float
+    """The part of `kept` that is attention's."""
     gathered: float
     """What one layer keeps of each key that the GPU kernel gathers."""
 
-    def layers_to_keep(self, tree: Tree) -> int:
-        keys = len(tree.varlen.key_index) if self.gathered else 0
+    def to_keep(self, tree: Tree) -> Kept:
+        """Attention in as many layers as there is room for, and then whole layers."""
         spare = self.allowance - len(tree) * self.floor
-        return int(max(0, min(self.layers, spare / (len(tree) * self.kept + keys * self.gathered))))
+        if spare <= 0 or math.isinf(self.kept):
+            return Kept()
+        attention = len(tree) * self.attention + (len(tree.varlen.key_index) * self.gathered if self.gathered else 0)
+        whole = (spare - self.layers * attention) // (len(tree) * (self.kept - self.attention))
+        return Kept(int(max(0, min(self.layers, whole))), int(min(self.layers, spare // attention)))
 
 
 def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Memory:
@@ -61,12 +68,14 @@ def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Mem
                 f"the weights and the optimiser need about {state / 2**30:.0f} GiB on each GPU, more than is free: "
                 "use --sharding fsdp on more GPUs, or --lora-rank"
             )
-    return Memory(allowance, layers, kept, floor, flash * 2 * item * kv_heads(model.config) * head_dim(model.config))
+    each_head = 2 * item * head_dim(model.config)  # a query and an output, or a key and a value
+    keys = each_head * kv_heads(model.config)
+    return Memory(allowance, layers, kept, floor, each_head * model.config.num_attention_heads + keys, flash * keys)
 
 
 def default_micro_batch_tokens(memory: Memory, config: TrainConfig, device: torch.device) -> int:
     """As many as fit, since only roll-outs in one micro-batch share their prefix."""
     if device.type == "cpu":
         return _CPU_TOKENS
-    each = memory.floor + (0 if config.gradient_checkpointing else memory.layers * memory.kept)
+    each = memory.floor + memory.layers * (memory.attention if config.gradient_checkpointing else memory.kept)
     return int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], memory.allowance / each)))

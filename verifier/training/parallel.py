@@ -11,21 +11,23 @@ from torch.nn.parallel import DistributedDataParallel
 from verifier.models.value_model import ValueModel
 from verifier.ranks import Ranks
 from verifier.training.batches import idle_batch
+from verifier.training.config import TrainConfig
 
 
-def distribute(model: ValueModel, sharding: str, ranks: Ranks) -> nn.Module:
+def distribute(model: ValueModel, config: TrainConfig, ranks: Ranks) -> nn.Module:
     """Move `model` to its device, and return the module that training passes go through."""
     if ranks.size == 1:
         return model.to(ranks.device)
-    if sharding == "fsdp":
+    if config.sharding == "fsdp":
         return _shard(model, ranks)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it.
         replica = DistributedDataParallel(model.to(ranks.device), broadcast_buffers=False, gradient_as_bucket_view=True)
     # DDP regroups its buckets after the first pass, which changes the order of its sums. With that pass
     # made here, a resumed run adds up exactly as an unbroken one does.
-    idle = idle_batch(ranks)
-    replica(idle.tree, idle.read).sum().backward()
+    idle = idle_batch(config, ranks)
+    logits, next_token_loss = replica(idle.tree, idle.read, next_tokens=idle.next_tokens)
+    (logits.sum() + next_token_loss).backward()
     model.zero_grad()
     return replica
 

@@ -13,7 +13,7 @@ from verifier.data.roll_outs import RollOuts
 from verifier.errors import UserError
 from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, weights_fingerprint
-from verifier.models.storage import load_config, load_head, load_model
+from verifier.models.storage import load_config, load_head, load_lm_head, load_model
 from verifier.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.changes import check_changes
@@ -74,7 +74,10 @@ def build_learner(inputs: Inputs, ranks: Ranks) -> Learner:
     config = inputs.config
     torch.manual_seed(config.seed)
     weights = inputs.checkpoint if inputs.checkpoint and not config.lora_rank else inputs.base
-    learner = Learner(load_model(weights, config.num_labels, config.attention_dropout), config, ranks)
+    model = load_model(weights, config.num_labels, config.attention_dropout)
+    if config.lm_loss_weight:
+        model.lm_head = load_lm_head(weights)
+    learner = Learner(model, config, ranks)
     if inputs.checkpoint and inputs.saved:
         learner.updates, learner.skipped_in_a_row = inputs.saved.updates, inputs.saved.skipped_in_a_row
         checkpoints.load_tensors(inputs.checkpoint, learner.resume_tensors(), ranks)

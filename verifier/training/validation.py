@@ -41,6 +41,7 @@ def validate(model: ValueModel, batcher: Batcher, step: int) -> dict[str, float]
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
         "auroc_last": metrics.auroc(last, correct),
         "auroc_within": float(np.mean(within)) if within else None,
+        "temperature": None if batcher.config.train_bt_model else metrics.fit_temperature(scores, targets),
     }
     buckets = metrics.by_position(scores, targets, batcher.config.eval_buckets)
     _show(step, figures, buckets, len(within))
@@ -54,7 +55,7 @@ def _score_own(model: ValueModel, batcher: Batcher) -> list[Scored]:
     model.eval()
     scored = []
     for batch in prefetch(batcher.micro_batch, batcher.hand(batcher.data.selected[:, None])):
-        logits = model(batch.tree, batch.read)
+        logits = model(batch.tree, batch.read).logits
         losses = outcome_losses(logits, batch.tree.to_device(batch.labels)).cpu().numpy()
         scores = log_odds(logits).cpu().numpy()
         for roll_out, stop, count in zip(batch.roll_outs, np.cumsum(batch.counts), batch.counts, strict=True):

@@ -1,0 +1,68 @@
+"""The commands on a GPU. The kernels, the gradients and the values are tested beside their CPU tests."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import launch, makers
+from tests.launch import column
+from tests.training.conftest import settings, train  # noqa: F401
+from tests.training.test_next_token import check_gradients, write_cases
+from verifier import Client, Scorer
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpus(name, **flags):
+    """With a GPU for each rank this runs NCCL. Ranks that must share one talk over gloo, since NCCL refuses that."""
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
+        os.environ["LOCAL_RANK"] = os.environ["RANK"]
+    else:
+        join = dist.init_process_group
+        dist.init_process_group = lambda _, **options: join("gloo", **options)
+    launch.command(name, **flags)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_run_resumed_on_two_ranks_follows_one_ranks_curve(train, settings, tmp_path, sharding):  # noqa: F811
+    changes = {"disable_lr_schedule": True, "lm_loss_weight": 0.1, "activation_gib": 0}
+    unbroken = train(output_dir=tmp_path / "unbroken", **changes)
+    run = train(num_steps=2, **changes)
+    assert "2 x cuda" in launch.Forked(2, on_gpus, "train", **settings | changes, sharding=sharding).succeed()
+    for name in ("train/loss", "train/norm", "val/loss"):
+        assert column(run, name) == pytest.approx(column(unbroken, name), rel=0.05)
+
+
+def test_dora_follows_the_fp32_curve(train, tmp_path):  # noqa: F811
+    exact, fast = train(use_dora=True, precision="fp32"), train(use_dora=True, output_dir=tmp_path / "fast")
+    assert column(fast, "train/loss") == pytest.approx(column(exact, "train/loss"), rel=0.02)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_the_next_token_loss_gives_plain_gradients(lm, tmp_path, precision, tolerance):
+    check_gradients(lm, write_cases(tmp_path), tolerance, precision=precision)
+
+
+def test_cached_and_served_values_equal_a_plain_pass(value_model):
+    rng, plain = np.random.default_rng(0), makers.PaperModel.from_pretrained(value_model)
+    job = launch.Forked(1, on_gpus, "serve", model_path=value_model, port=0)
+    try:
+        for scorer in (Scorer.from_pretrained(value_model), Client(launch.url_of(job))):
+            for ids in makers.random_sequences(rng, 20, 200):
+                expected = makers.plain_values(plain, [6], ids)
+                assert scorer.token_values([[6]], [ids])[0] == pytest.approx(expected, abs=0.03)
+    finally:
+        job.kill()
+
+
+def test_search_ends_with_a_scored_roll_out_for_each_beam(lm, value_model, tmp_path):
+    data, output = makers.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "2+2?", "answer": "4"}]), tmp_path / "o.jsonl"
+    beams = {"num_blocks": 4, "block_size": 3, "max_length": 20, "grader": "exact"}
+    launch.command("search", policy=lm, model_path=value_model, data_path=data, output_path=output, **beams)
+    (row,) = makers.read_jsonl(output)
+    assert len(row["value"]) == len(row["completions"]) == 2
+    assert all(0 < value < 1 for value in row["value"])
