@@ -117,3 +117,13 @@ def test_what_the_backward_pass_keeps_grows_linearly_with_length(value_model):
         return sum(sizes)
 
     assert kept(2048) < 4.1 * kept(512)
+
+
+def test_loaded_weights_are_aligned_and_do_not_depend_on_their_file(tmp_path):
+    folder = makers.save_lm(tmp_path)
+    model = load_model(folder, new_head=3)
+    before = tree_logits(model, [np.arange(9)])[0]
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert torch.equal(tree_logits(model, [np.arange(9)])[0], before)
+    assert {parameter.data_ptr() % 64 for parameter in model.parameters()} == {0}

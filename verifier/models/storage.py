@@ -61,6 +61,9 @@ def load_model(folder: Path, new_head: int | None = None, attention_dropout: flo
     )
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks weights, such as {min(report['missing_keys'])}")
+    # These may still be views of the file, at any alignment, and a CPU's matrix products round by alignment.
+    for parameter in backbone.parameters():
+        parameter.data = parameter.data.clone()
     model = ValueModel(backbone, num_labels)
     if head:
         model.score.load_state_dict({name.removeprefix("score."): weight for name, weight in head.items()})
