@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def race(
         results = {}
         for name in np.roll(list(contenders), number).tolist():
             with _watch_memory(device) as used:
-                results[name], took = timed(lambda: contenders[name](number), device)  # noqa: B023
+                results[name], took = timed(partial(contenders[name], number), device)
             if number:
                 seconds[name].append(took)
                 peaks[name] = max(peaks[name], max(used) - used[0])
