@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 import tyro
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+
+from verifier.errors import require_extra
+from verifier.rl.torchrl import VerifierTransform  # first, as it says how to install torchrl
+
+# isort: split
 from tensordict import TensorDict
 from torchrl.data import ListStorage, ReplayBuffer
 from torchrl.data.llm import History
 from torchrl.envs.llm import ChatEnv
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
-
-from verifier.rl.torchrl import VerifierTransform
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ def main(config: Config) -> None:
     buffer = ReplayBuffer(storage=ListStorage(config.buffer_size), collate_fn=list)
 
     if config.ray:
+        require_extra("ray")
         import ray
 
         actor: Any = ray.remote(Collector).options(num_gpus=int(torch.cuda.is_available())).remote(config)

@@ -12,9 +12,11 @@ from math_verify import parse, verify
 from peft import LoraConfig
 from transformers import AutoTokenizer
 from transformers.trainer_utils import get_last_checkpoint
-from trl import GRPOConfig, GRPOTrainer
 
-from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
+from verifier.rl.trl import DenseGRPOTrainer, VerifierReward  # first, as it says how to install TRL
+
+# isort: split
+from trl import GRPOConfig, GRPOTrainer
 
 FALLBACK_TEMPLATE = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"

@@ -1,10 +1,15 @@
 """Failures that a command reports in one message, with no traceback."""
 
+import importlib.util
 import math
 
 
 class UserError(ValueError):
     """A mistake in the flags or the input. Commands exit with status 2."""
+
+
+class MissingExtra(UserError, ImportError):
+    """An optional package that is needed and not installed."""
 
 
 class RunError(RuntimeError):
@@ -20,3 +25,8 @@ def check_at_least(config: object, minimum: int, *fields: str) -> None:
         value = getattr(config, field)
         if value is not None and not minimum <= value < math.inf:
             raise UserError(f"{flag(field)} must be at least {minimum}, and is {value}")
+
+
+def require_extra(extra: str, module: str | None = None) -> None:
+    if not importlib.util.find_spec(module or extra):
+        raise MissingExtra(f"{extra} is not installed. In verifier's folder, run: pip install '.[{extra}]'")

@@ -34,6 +34,15 @@ def test_adapters_and_the_head_train_and_the_folder_is_an_ordinary_one(train, va
     assert column(run, "val/loss")[-1] == pytest.approx(loss.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize(("ranks", "changes"), [(2, {"activation_gib": 0}), (1, {"lora_rank": 2})])
+def test_frozen_layers_and_the_embedding_stay_as_they_were(train, value_model, ranks, changes):
+    before = weights(value_model)
+    after = weights(train(ranks, model_path=value_model, freeze_layers=1, **changes) / "model_6")
+    for name in before:
+        if name.endswith(("proj.weight", "embed_tokens.weight")):
+            assert torch.equal(before[name], after[name]) != ("layers.1." in name), name
+
+
 def test_pairs_teach_a_ranking(train, tmp_path):
     rows = [{"prompt": f"q{i}", "completions": ["so yes", "so no", "so um"], "labels": [1, 0, 2]} for i in range(20)]
     run = train(

@@ -160,6 +160,7 @@ def test_the_rate_reaches_its_peak_and_decays_to_its_floor(steps, peak_at):
         ({"label_key": "reward"}, "'labels': name one with --label-key"),
         ({"data_num_response": 56}, "row 1: the problem has"),
         ({"total_batch_size": 0}, "--total-batch-size must be at least 1"),
+        ({"freeze_layers": 3}, "the backbone has 2"),
         ({"max_lr": "nan"}, "--max-lr"),
         ({"train_bt_model": True, "total_batch_size": 3}, "even"),
     ],

@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
-from torchrl.data import Unbounded
-from torchrl.envs import Transform
 
+from verifier.errors import require_extra
 from verifier.rl._shared import Verifier, connect, rewards, split_chat
+
+require_extra("torchrl")
+
+from torchrl.data import Unbounded  # noqa: E402
+from torchrl.envs import Transform  # noqa: E402
 
 
 class VerifierTransform(Transform):

@@ -4,6 +4,7 @@ import warnings
 from functools import cached_property
 from typing import Any
 
+from verifier.errors import require_extra
 from verifier.rl._shared import Verifier, connect, has_ended, rewards
 
 
@@ -46,6 +47,7 @@ class VerifierReward:
 def __getattr__(name: str) -> Any:
     if name != "DenseGRPOTrainer":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_extra("trl")
     from verifier.rl._dense_grpo import DenseGRPOTrainer  # It needs torch and TRL, and the reward does not.
 
     return DenseGRPOTrainer

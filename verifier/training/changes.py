@@ -14,6 +14,7 @@ FIXED_SETTINGS = (
     "num_labels",
     "train_bt_model",
     "lm_loss_weight",
+    "freeze_layers",
     "lora_rank",
     "use_dora",
 )

@@ -49,6 +49,8 @@ class TrainConfig(Columns):
     """Dropout before the head."""
     attention_dropout: float = 0.0
     """Dropout on attention weights. On a GPU it needs the flash-attn package."""
+    freeze_layers: int = 0
+    """Leave this many of the lowest layers, and the embedding below them, as they are."""
     lora_rank: int | None = None
     """Train LoRA adapters of this rank and the head, and freeze the rest."""
     use_dora: bool = False
@@ -114,7 +116,9 @@ class TrainConfig(Columns):
     def __post_init__(self) -> None:
         check_at_least(self, 1, "num_steps", "total_batch_size", "small_group_size", "max_length", "data_num_response")
         check_at_least(self, 1, "micro_batch_tokens", "micro_batch_size", "lora_rank")
-        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib", "lm_loss_weight")
+        check_at_least(
+            self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib", "lm_loss_weight", "freeze_layers"
+        )
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
         for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from verifier.console import log
 from verifier.data.dealing import Budget
-from verifier.errors import RunError
+from verifier.errors import RunError, UserError
 from verifier.models.objectives import bradley_terry_losses, outcome_losses
 from verifier.models.value_model import ValueModel
 from verifier.ranks import Ranks
@@ -44,6 +44,8 @@ class Learner:
         self.model, self.config, self.ranks = model, config, ranks
         if config.lora_rank:
             add_adapters(model, config.lora_rank, config.use_dora)
+        if config.freeze_layers:
+            _freeze_lowest(model, config.freeze_layers)
         model.set_precision(config.precision, ranks.device)
         self.memory = estimate_memory(model, config, ranks)
         tokens = config.micro_batch_tokens or default_micro_batch_tokens(self.memory, config, ranks.device)
@@ -138,6 +140,14 @@ class Learner:
                 f"the loss or the gradient was non-finite for {self.skipped_in_a_row} steps in a row. "
                 "Run again with a lower --max-lr, or with --precision fp32."
             )
+
+
+def _freeze_lowest(model: ValueModel, count: int) -> None:
+    if count > len(model.layers):
+        raise UserError(f"--freeze-layers is {count}, and the backbone has {len(model.layers)}")
+    embeddings = [module for module in model.model.modules() if isinstance(module, nn.Embedding)]
+    for module in [*embeddings, *model.layers[:count]]:
+        module.requires_grad_(False)
 
 
 def _mix(*numbers: int) -> int:

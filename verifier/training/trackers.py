@@ -1,6 +1,5 @@
 """Experiment trackers behind one interface. Whatever goes wrong in one costs a warning, not the run."""
 
-import importlib.util
 import os
 import threading
 import uuid
@@ -9,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from verifier.console import log
-from verifier.errors import UserError
+from verifier.errors import require_extra
 from verifier.training.config import TrainConfig
 
 CLOSE_TIMEOUT = 60
@@ -31,8 +30,7 @@ class Start(NamedTuple):
 
 
 def check_installed(name: str) -> None:
-    if not importlib.util.find_spec("neptune_scale" if name == "neptune" else name):
-        raise UserError(f"--tracker {name} is not installed. In verifier's folder, run: pip install '.[{name}]'")
+    require_extra(name, "neptune_scale" if name == "neptune" else name)
 
 
 class Tracker:

@@ -1,0 +1,79 @@
+"""What programs and stored runs rely on. Add to the files in `released/`, and never change what they hold."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests import launch, makers
+from verifier import Scorer, cli
+
+RELEASED = Path(__file__).parent / "released"
+SURFACE = json.loads((RELEASED / "surface.json").read_text())
+FORMAT_1 = RELEASED / "format_1"
+
+
+def parameters(path):
+    module, _, names = path.partition(":")
+    found = importlib.import_module(module)
+    for name in names.split("."):
+        found = getattr(found, name)
+    return [str(p.replace(annotation=p.empty)) for p in inspect.signature(found).parameters.values()]
+
+
+def defaults(name, monkeypatch):
+    module, schemas = importlib.import_module(f"verifier.{name}"), []
+    monkeypatch.setattr(module, "run_command", lambda _, schema, *rest: schemas.append(schema))
+    module.main([])
+    fields = dataclasses.fields(schemas[0])
+    return {f.name: "required" if f.default is dataclasses.MISSING else repr(f.default) for f in fields}
+
+
+@pytest.mark.parametrize("path", SURFACE["python"])
+def test_the_python_api_keeps_its_arguments(path):
+    now, released = parameters(path), SURFACE["python"][path]
+    assert now[: len(released)] == released
+    assert all("=" in added or "*" in added for added in now[len(released) :])
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_a_command_keeps_its_flags_and_their_defaults(name, monkeypatch):
+    now, released = defaults(name, monkeypatch), SURFACE["flags"][name]
+    assert released.items() <= now.items()
+    assert "required" not in [now[added] for added in now.keys() - released.keys()]
+
+
+def test_the_server_keeps_its_routes(server):
+    paths = httpx.get(f"{server}/openapi.json").json()["paths"]
+    assert set(SURFACE["routes"]) <= {f"{method.upper()} {path}" for path in paths for method in paths[path]}
+
+
+@pytest.mark.parametrize(
+    ("extra", "path"), [("trl", "verifier.rl.trl:DenseGRPOTrainer"), ("torchrl", "verifier.rl.torchrl:Transform")]
+)
+def test_a_missing_extra_is_named_with_its_command(extra, path, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.delitem(sys.modules, "verifier.rl.torchrl", raising=False)
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
+        parameters(path)
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_checkpoint_of_format_1_gives_the_values_that_it_gave(calibrated):
+    scorer = Scorer.from_pretrained(FORMAT_1 / "run", calibrated=calibrated)
+    for row in makers.read_jsonl(FORMAT_1 / "data.jsonl"):
+        values = scorer.score([row["prompt"]] * 2, row["completions"])
+        assert values == pytest.approx(row["calibrated" if calibrated else "values"], abs=1e-5)
+
+
+def test_a_run_of_format_1_resumes_as_it_did(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    expected = json.loads(Path("resumed.json").read_text())
+    launch.command("train", **expected["flags"])
+    assert launch.column(Path("run"), "train/loss") == pytest.approx(expected["losses"], rel=1e-4)
