@@ -26,6 +26,7 @@ GROUPED = """,prompt,completions,labels\n0,"Bond, J?","['007', 'NA']","[True, Fa
         ("a.csv", CSV),
         ("a.CSV", "\ufeff\n" + CSV.replace("\n", "\r\n") + "\r\n\r\n"),
         ("a.csv", SEMICOLONS),
+        ("a.csv", CSV.replace(", ", "@").replace(",", ", ").replace("@", ", ")),
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.tsv", SEMICOLONS.replace(";", "\t")),
         ("a.csv", GROUPED),

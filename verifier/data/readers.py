@@ -69,11 +69,14 @@ def _read_csv(path: Path) -> Rows:
     with path.open(encoding="utf-8-sig") as file:  # This also turns CRLF inside a cell into LF.
         first = next((line for line in file if line.strip(' \t\n,;|"') and not _is_separator_hint(line)), "")
         separator = max(",;\t|", key=lambda mark: len(next(csv.reader([first], delimiter=mark), [])))
+        spaced = first.count(f"{separator} ") == first.count(separator)  # Otherwise a leading space is text.
         file.seek(0)
         header: list[str] = []
         number = 0
         try:
-            for number, cells in enumerate(csv.reader(file, delimiter=separator, strict=True), 1):
+            for number, cells in enumerate(
+                csv.reader(file, delimiter=separator, skipinitialspace=spaced, strict=True), 1
+            ):
                 if not any(cell.strip() for cell in cells) or (
                     not header and _is_separator_hint(separator.join(cells))
                 ):
