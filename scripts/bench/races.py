@@ -54,34 +54,46 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
         micro_batch_tokens=32768 if track.checkpointing else None,
     )
     batches = _batches(data, batch_size, group_size, track.rounds)
-    _race_steps(f"Training: {title}", folder, Learner(load_model(folder, 3), config, ranks), data, batches, track)
+    losses: dict[int, float] = {}
+
+    def start(config: TrainConfig) -> tuple[Learner, Contender]:
+        torch.manual_seed(0)  # the same new head each time
+        learner = Learner(load_model(folder, new_head=3), config, ranks)
+        return learner, _tree_step(learner, data, losses, track.tolerance)
+
+    _race_steps(f"Training: {title}", folder, *start(config), batches, track)
     for compiled in (False, True) if track.with_defaults else ():
         gc.collect()
         torch.cuda.empty_cache()  # The defaults go by what is free.
         own = replace(
             config, gradient_checkpointing=True, activation_gib=None, micro_batch_tokens=None, compile=compiled
         )
-        _time_steps(Learner(load_model(folder, 3), own, ranks), data, batches, track)
+        _time_steps(*start(own), batches, track)
 
 
-def _tree_step(learner: Learner, data: RollOuts) -> Contender:
+def _tree_step(learner: Learner, data: RollOuts, losses: dict[int, float], tolerance: float) -> Contender:
+    """`losses` holds what other settings gave at each step, which these must give too."""
     batcher = Batcher(data, learner.config, learner.budget, learner.ranks)
     micro_batches = step_batches(batcher)
 
     def step(number: int) -> float:
-        if number:
-            return learner.step(number, micro_batches(number)).loss
-        return learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
+        if not number:
+            return (
+                learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
+            )
+        loss = learner.step(number, micro_batches(number)).loss
+        np.testing.assert_allclose(loss, losses.setdefault(number, loss), atol=tolerance, rtol=0)
+        return loss
 
     return step
 
 
 def _race_steps(
-    title: str, folder: Path, learner: Learner, data: RollOuts, batches: list[list[RollOut]], track: Track
+    title: str, folder: Path, learner: Learner, tree: Contender, batches: list[list[RollOut]], track: Track
 ) -> None:
     baseline = Baseline(folder, learner.model, learner.optimizer, track.checkpointing)
     contenders: dict[str, Contender] = {
-        "prefix tree": _tree_step(learner, data),
+        "prefix tree": tree,
         "padded, 8 a batch, with a mask": lambda step: baseline.train_padded(batches[step], 8, mask=True),
         "padded, 8 a batch, no mask": lambda step: baseline.train_padded(batches[step], 8, mask=False),
         "padding-free, packed": lambda step: baseline.train_packed(batches[step], learner.budget.tokens),
@@ -93,8 +105,7 @@ def _race_steps(
     _report_rate(learner.model, batches[1:], seconds, track.device)
 
 
-def _time_steps(learner: Learner, data: RollOuts, batches: list[list[RollOut]], track: Track) -> None:
-    step = _tree_step(learner, data)
+def _time_steps(learner: Learner, step: Contender, batches: list[list[RollOut]], track: Track) -> None:
     warm_up = timed(partial(step, 0), track.device)[1]
     title = f"With the trainer's own memory settings ({learner.budget.tokens:,} tokens a pass)"
     title += f" and --compile ({warm_up:.0f} s)" if learner.config.compile else ""
