@@ -25,6 +25,10 @@ for name, split in splits.items():
     (out / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in split))
 PYTHON
 
-both=(--validation-data-path "$out/validation.jsonl" --total-batch-size 16 --max-length 1024 --num-labels 1 --save-every 100)
+both=(--validation-data-path "$out/validation.jsonl" --max-length 1024 --num-labels 1 --save-every 100)
+# First learn what solutions look like, at every token. Then learn to rank those of one problem.
 verifier train "${both[@]}" --model-path HuggingFaceTB/SmolLM2-135M-Instruct --data-path "$out/with_worked.jsonl" \
-    --lm-loss-weight 1 --max-lr 3e-4 --num-steps 200 --eval-every 200 --output-dir "$out/tokens"
+    --lm-loss-weight 1 --total-batch-size 16 --max-lr 3e-4 --num-steps 200 --output-dir "$out/tokens"
+verifier train "${both[@]}" --model-path "$out/tokens" --data-path "$out/train.jsonl" --train-bt-model \
+    --freeze-layers 20 --total-batch-size 32 --small-group-size 8 --max-lr 2e-4 --num-steps 120 --output-dir "$out/pairs"
+verifier evaluate --model-path "$out/pairs" --data-path "$out/test.jsonl" --output-dir "$out/report"
