@@ -18,9 +18,9 @@ test: install
 
 # These stacks' pins exclude ours, so only their own code is installed, beside the environment.
 .venv/stacks: | install
-	$(BIN)/pip install --quiet --no-deps --target $@ --python-version 3.12 --platform manylinux1_x86_64 \
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --target $@ --platform manylinux1_x86_64 \
 		openrlhf==0.11.2 verl==0.9.1 openpipe-art==0.5.23 arbor-ai==0.2.17
-	$(BIN)/pip install --quiet --constraint constraints.txt ray omegaconf codetiming pylatexenc
+	$(BIN)/pip install --quiet --constraint constraints.txt aiohttp ray omegaconf codetiming pylatexenc
 
 test-stacks: .venv/stacks
 	PYTHONPATH=.venv/stacks $(BIN)/pytest -m stacks
