@@ -77,3 +77,10 @@ def test_a_run_of_format_1_resumes_as_it_did(tmp_path, monkeypatch):
     expected = json.loads(Path("resumed.json").read_text())
     launch.command("train", **expected["flags"])
     assert launch.column(Path("run"), "train/loss") == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_run_older_than_a_fixed_flag_refuses_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    with pytest.raises(SystemExit):
+        launch.command("train", **json.loads(Path("resumed.json").read_text())["flags"], freeze_layers=1)
+    assert "--freeze-layers was 0 and is now 1" in capsys.readouterr().err

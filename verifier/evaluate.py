@@ -1,12 +1,13 @@
 """`verifier evaluate`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from verifier.cli import run_command
 from verifier.console import log
 from verifier.data.columns import Columns
+from verifier.errors import UserError, flag
 from verifier.files import write_json
 from verifier.inference.config import ScorerConfig
 
@@ -21,6 +22,12 @@ class EvaluateConfig(ScorerConfig, Columns):
     """Where the report goes."""
     model_path: str | None = None
     """Score the data with this model first, into scored.jsonl in the output folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [flag(field.name) for field in fields(ScorerConfig) if getattr(self, field.name) != field.default]
+        if given and not self.model_path:
+            raise UserError(f"{given[0]} applies while scoring: add --model-path, or pass it to `verifier score`")
 
 
 def main(args: list[str] | None = None) -> None:

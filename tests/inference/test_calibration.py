@@ -23,6 +23,16 @@ def test_one_outcome_gives_no_temperature():
     assert fit_temperature([np.ones(3)] * 2, np.ones(2)) is None
 
 
+def test_outcomes_that_the_values_part_perfectly_give_no_temperature():
+    assert fit_temperature([np.full(3, -1.0), np.full(3, 1.0)], np.array([0.0, 1.0])) is None
+
+
+def test_evaluate_refuses_to_calibrate_values_that_it_does_not_make(tokens_file, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        launch.command("evaluate", data_path=tokens_file, output_dir=tmp_path, calibrated=True)
+    assert "--calibrated applies while scoring" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("num_labels", [1, 3])
 def test_a_run_stores_a_temperature_that_scoring_applies_on_request(lm, tokens_file, tmp_path, num_labels):
     settings = {"model_path": lm, "data_path": tokens_file, "output_dir": tmp_path, "num_labels": num_labels}

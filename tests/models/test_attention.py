@@ -107,7 +107,9 @@ def test_pytorchs_own_operator_accepts_the_call_and_has_a_backward(install_flash
 
 def test_the_start_up_comparison_catches_a_kernel_that_aligns_top_left(install_flash_attn):
     install_flash_attn(documented_varlen)
-    check_flash_kernel(makers.config(), CPU)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            check_flash_kernel(makers.config(), CPU)
     install_flash_attn(lambda *args, **kwargs: documented_varlen(*args, **kwargs, align="top-left"))
     with pytest.raises(RunError, match="from the reference"):
         check_flash_kernel(makers.config(), CPU)

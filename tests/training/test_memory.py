@@ -6,6 +6,7 @@ import torch
 
 from tests import makers
 from verifier.models import attention
+from verifier.models.next_token import CHUNK
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import Kept
@@ -70,3 +71,10 @@ def test_attention_is_kept_before_whole_layers_are(lm):
     memory = estimate_memory(load_model(lm, new_head=3), TrainConfig(), Ranks(0, 1, CPU))
     plans = [replace(memory, allowance=size).to_keep(TREE) for size in range(0, 10**8, 10**5)]
     assert list(dict.fromkeys(plans)) == [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2)]
+
+
+def test_a_gpu_sets_memory_aside_for_the_next_token_loss(lm, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 30, 1 << 30))
+    model, ranks = load_model(lm, new_head=3), Ranks(0, 1, torch.device("cuda", 0))
+    plain, with_loss = (estimate_memory(model, TrainConfig(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
+    assert plain - with_loss > 4 * CHUNK * model.config.vocab_size  # one chunk's logits

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import save_file
 
 from tests import launch, makers
 from tests.data.test_loading import load
@@ -84,3 +85,13 @@ def test_a_model_that_cannot_predict_tokens_exactly_is_refused(refused, value_mo
     assert "needs lm_head.weight" in refused(model_path=value_model, lm_loss_weight=1)
     scaled = makers.save_lm(tmp_path / "granite", "granite", logits_scaling=8.0)
     assert "one matrix product" in refused(model_path=scaled, lm_loss_weight=1)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_stored_output_layer_overrules_a_tied_config_only_where_it_differs(tmp_path, scale):
+    stored = weights(makers.save_lm(tmp_path, tie_word_embeddings=True))
+    output = scale * stored["model.embed_tokens.weight"]
+    save_file({name: x.clone() for name, x in stored.items()} | {"lm_head.weight": output}, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    head = load_lm_head(tmp_path)
+    assert head is None if scale == 1 else torch.equal(head.weight, output)

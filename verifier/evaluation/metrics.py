@@ -87,9 +87,10 @@ def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
 
 
 def fit_temperature(scores: Sequence[np.ndarray], targets: np.ndarray) -> float | None:
-    """The divisor of the log-odds, from 0.1 to 10, with the least cross-entropy. None with only one outcome.
+    """The divisor of the log-odds, from 0.1 to 10, with the least cross-entropy.
 
-    Each roll-out counts alike, as in training: by 64 evenly spaced tokens.
+    Each roll-out counts alike, as in training: by 64 evenly spaced tokens. None with only one outcome, or where the
+    values part the outcomes so well that sharper is always better, which would round them all to 0 and 1.
     """
     if not np.ptp(targets):
         return None
@@ -99,7 +100,7 @@ def fit_temperature(scores: Sequence[np.ndarray], targets: np.ndarray) -> float 
         middle = (low * high) ** 0.5
         too_sure = (odds * (sigmoid(odds / middle) - targets[:, None])).sum() > 0
         low, high = (middle, high) if too_sure else (low, middle)
-    return low
+    return low if low > 0.1 else None
 
 
 @dataclass(frozen=True)

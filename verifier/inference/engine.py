@@ -89,7 +89,7 @@ def load_engine(
     if not temperature:
         raise UserError(
             f"{folder} has no temperature to calibrate with. One is fitted at each step that is both saved and "
-            "evaluated, on data with both outcomes, unless the model is trained on pairs."
+            "evaluated, unless the model is trained on pairs, or the validation data has one outcome or is too easy."
         )
     max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
     check_length(model.config, max_length)

@@ -77,6 +77,7 @@ def check_backbone(backbone: Any) -> None:
         raise UserError(refusal)
 
 
+@torch.inference_mode(False)  # A caller may load a model inside that mode.
 def check_flash_kernel(config: Any, device: torch.device) -> None:
     """Hold the GPU kernel's output and gradients to the reference, at this backbone's head shape."""
     heads, groups, dim = config.num_attention_heads, kv_heads(config), head_dim(config)

@@ -77,7 +77,10 @@ def load_lm_head(folder: Path) -> nn.Linear | None:
     if scaled or weights.keys() - {"lm_head.weight"}:
         raise UserError(f"--lm-loss-weight needs logits that are one matrix product, and {config.model_type}'s are not")
     if getattr(config, "tie_word_embeddings", False):
-        return None
+        # As in transformers, a stored layer that differs from the embedding overrules the config.
+        embeddings = _read_weights(folder, "model.embed_tokens.").values() if weights else ()
+        if all(torch.equal(embedding, weights["lm_head.weight"]) for embedding in embeddings):
+            return None
     if not weights:
         raise UserError(f"--lm-loss-weight needs lm_head.weight, which {folder} lacks: start from a language model")
     head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")

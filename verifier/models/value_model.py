@@ -113,6 +113,8 @@ class ValueModel(nn.Module):
 
     def compile_layers(self) -> None:
         torch._dynamo.config.optimize_ddp = False  # With a graph for each layer, DDP overlaps its syncs already.
+        # Frozen, recomputed and last layers each need graphs of their own, and all count against one limit.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
         for layer in self.layers:
             layer.forward = torch.compile(layer.forward, dynamic=True)
 

@@ -5,6 +5,7 @@ from typing import Any
 from verifier.console import log
 from verifier.errors import UserError, flag
 from verifier.training.checkpoints import RunState
+from verifier.training.config import TrainConfig
 
 FIXED_SETTINGS = (
     "seed",
@@ -30,10 +31,12 @@ _CAUSES = {
 
 def check_changes(saved: RunState, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
     """A fingerprint of None, on either side, stands for something that is not in use."""
+    # A run that is older than a flag ran as its default does.
+    earlier = {name: getattr(TrainConfig, name) for name in FIXED_SETTINGS} | saved.settings
     changes = {
-        name: f"{flag(name)} was {saved.settings[name]} and is now {value}"
+        name: f"{flag(name)} was {earlier[name]} and is now {value}"
         for name, value in settings.items()
-        if name in saved.settings and saved.settings[name] != value
+        if name in earlier and earlier[name] != value
     }
     refused = [changes[name] for name in FIXED_SETTINGS if name in changes]
     for what, causes in _CAUSES.items():

@@ -8,6 +8,7 @@ import torch
 from verifier.errors import UserError
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
+from verifier.models.next_token import CHUNK
 from verifier.models.tree import Tree
 from verifier.models.value_model import Kept, ValueModel
 from verifier.ranks import Ranks
@@ -62,6 +63,8 @@ def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Mem
         each = 20 if config.sharding == "ddp" and ranks.size > 1 else 16  # with gradient, moments and DDP's bucket
         state = sum(size * (each if trained else 4) for size, trained in sizes)
         state = state // ranks.size if config.sharding == "fsdp" else state + item * sum(size for size, _ in sizes)
+        if config.lm_loss_weight:  # Copies of the output layer and of its gradient, and one chunk's logits.
+            state += model.config.vocab_size * (12 * width + 10 * CHUNK)
         allowance = _GPU_SHARE * (min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) - state)
         if allowance <= 0:
             raise UserError(
