@@ -9,8 +9,8 @@ import torch
 import tyro
 from datasets import load_dataset
 from math_verify import parse, verify
-from peft import LoraConfig
-from transformers import AutoTokenizer
+from peft import AutoPeftModelForCausalLM, LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward  # first, as it says how to install TRL
@@ -71,12 +71,23 @@ class ShuffledReward(VerifierReward):
         return random.sample(values, len(values))
 
 
+def as_messages(prompt: Any) -> Any:
+    """TRL applies the chat template to messages only."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def saved_state(folder: Path) -> TrainerState:
+    last = get_last_checkpoint(folder)
+    return TrainerState.load_from_json(f"{last}/trainer_state.json") if last else TrainerState()
+
+
 def main(config: Config) -> None:
     tokenizer = AutoTokenizer.from_pretrained(config.policy)
     tokenizer.chat_template = tokenizer.chat_template or FALLBACK_TEMPLATE
     problems = load_dataset("json", data_files=config.data_path, split="train")
-    if isinstance(problems[0][config.prompt_key], str):
-        problems = problems.map(lambda row: {"prompt": [{"role": "user", "content": row[config.prompt_key]}]})
+    if not {config.prompt_key, "answer"} <= set(problems.column_names):
+        raise SystemExit(f"{config.data_path} has {problems.column_names}, and needs `answer` and the --prompt-key")
+    problems = problems.map(lambda row: {"prompt": as_messages(row[config.prompt_key])})
     splits = problems.train_test_split(test_size=config.eval_size, seed=0)
 
     gpu = torch.cuda.is_available()
@@ -121,9 +132,12 @@ def main(config: Config) -> None:
         peft_config=lora,
         **dense,
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(config.output_dir))
+    if saved_state(config.output_dir).global_step < config.num_steps:  # TRL would take a step past the end.
+        trainer.train(resume_from_checkpoint=get_last_checkpoint(config.output_dir))
     if trainer.is_world_process_zero():
-        (trainer.model.merge_and_unload() if lora else trainer.model).save_pretrained(config.output_dir / "best")
+        best = saved_state(config.output_dir).best_model_checkpoint or get_last_checkpoint(config.output_dir)
+        model = (AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(best, dtype=torch.float32)
+        (model.merge_and_unload() if lora else model).save_pretrained(config.output_dir / "best")
         tokenizer.save_pretrained(config.output_dir / "best")
 
 

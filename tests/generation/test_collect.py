@@ -161,7 +161,10 @@ def test_a_real_server_that_is_killed_gives_a_clear_error_and_a_second_run_finis
 
     serve(killed)
     assert "run the same command again" in capsys.readouterr().err and not settings["output_path"].exists()
-    out = serve(lambda _: collect(**settings))
+    unforked = settings | {"output_path": tmp_path / "plain.jsonl", "num_roll_ins": 0, "max_problems": 3}
+    out, plain = serve(lambda _: (collect(**settings), collect(**unforked)))
+    assert all(first != second for first, second in (row["roll_outs_ids"] for row in plain))  # It samples.
     assert [(row["prompt"], len(row["labels"])) for row in out] == [(row["prompt"], 2) for row in rows]
     assert all(len(a) + len(b) <= 24 and (label == 2) != (b[-1] == makers.END) for a, b, label in makers.triples(out))
-    assert "Continuing from" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Continuing from" in said and "sample" not in said and "defaults apply" not in said

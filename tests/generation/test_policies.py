@@ -78,6 +78,12 @@ def test_passing_faults_are_retried_and_lasting_ones_are_named(mock_server):
             assert not mock_server.statuses
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_server_that_does_not_sample_gets_a_warning(mock_server, capsys, temperature):
+    with policy(mock_server.url, temperature=temperature):
+        assert ("seems not to sample" in capsys.readouterr().out) == bool(temperature)
+
+
 def test_a_server_with_another_tokenizer_is_refused(mock_server):
     mock_server.tokenizer = makers.tokenizer(split=True)
     with pytest.raises(UserError, match="--tokenizer-path"):

@@ -89,7 +89,7 @@ def test_roll_outs_that_differ_only_past_the_limit_are_never_silently_tied(value
     ("prompts", "completions", "message"),
     [
         ("ab", "cd", "must be lists"),
-        (["a"], [], "1 prompts, 0 completions"),
+        (["a"], [], "1 prompts and 0 completions"),
         (["a", "a"], ["b", None], "item 1: expected text"),
         ([[9]], [[]], "no token"),
         ([[9]], [[999]], "outside the vocabulary"),

@@ -46,7 +46,8 @@ def test_grpo_logs_accuracy_resumes_and_exports_merged_weights(settings, lm, tmp
     }
     run("grpo.py", monkeypatch, **settings, num_steps=2)
     first = (tmp_path / "out/checkpoint-1/adapter_model.safetensors").stat().st_mtime_ns
-    run("grpo.py", monkeypatch, **settings, num_steps=3)
+    for _ in range(2):  # The second time it is finished.
+        run("grpo.py", monkeypatch, **settings, num_steps=3)
 
     out = settings["output_dir"]
     assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]  # best, newest

@@ -171,3 +171,10 @@ def test_a_mistake_exits_with_status_2_and_one_message(refused, changes, message
 
 def test_a_head_with_other_labels_is_not_silently_replaced(refused, value_model):
     assert "head with 3 labels" in refused(model_path=value_model, num_labels=1)
+
+
+@pytest.mark.parametrize(("labels", "warned"), [([0, 2], True), ([1, 1], True), ([1, 2], False), ([0, 0.5], False)])
+def test_data_with_one_outcome_gets_a_warning(train, tmp_path, capsys, labels, warned):
+    data = makers.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "q", "completions": ["a", "b"], "labels": labels}])
+    train(data_path=data, num_labels=1, num_steps=1, eval_every=0)
+    assert ("all or none are correct" in capsys.readouterr().out) == warned

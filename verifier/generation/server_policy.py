@@ -4,8 +4,10 @@ Servers differ. Each sample is a request of its own, since some ignore `n`. Ids 
 the server allows; otherwise text is, and the reply is tokenised here.
 """
 
+import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -20,7 +22,11 @@ from verifier.generation.config import GenerationConfig
 from verifier.generation.policy import Continuation, Request
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
-_NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}  # Servers have other defaults.
+_PLAIN_SAMPLING: tuple[dict[str, Any], ...] = (
+    {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    {"generation_config": json.dumps({"do_sample": True, "top_k": 0, "min_p": None, "repetition_penalty": 1.0})},
+)
+"""Ways to turn a server's own defaults off. `transformers serve` takes the second, and may be greedy without it."""
 
 
 class _Refusal(RunError):
@@ -83,7 +89,7 @@ class ServerPolicy:
 
     def __init__(self, server: Server, prompt_format: PromptFormat, config: GenerationConfig) -> None:
         self._server, self._format, self._config, self.identity = server, prompt_format, config, server.model
-        self._neutral: dict[str, float] = {}
+        self._sampling: dict[str, Any] = {"temperature": config.temperature, "top_p": config.top_p}
         self._sends_ids, self._asks_ids = self._probe()
         self._threads = ThreadPool(config.concurrency)
 
@@ -106,12 +112,7 @@ class ServerPolicy:
                 f"{self._server.model} splits a probe into {counted} tokens, and the tokenizer here into {len(ids)}: "
                 "pass the policy's own as --tokenizer-path"
             )
-        try:
-            self._neutral = _NEUTRAL
-            self._post(text, 1, 0)
-        except _Refusal:
-            self._neutral = {}
-            log.warning("%s takes no top_k, min_p or penalty, so its own defaults apply", self._server.url)
+        self._set_sampling(text)
         for sends_ids, asks_ids in ((True, True), (True, False)):
             try:
                 choice = self._post(ids, 1, 0, asks_ids)["choices"][0]
@@ -124,6 +125,19 @@ class ServerPolicy:
             sends_ids = False
         log.info("%s returns text and no ids, so its replies are tokenised here", self._server.url)
         return sends_ids, False
+
+    def _set_sampling(self, text: str) -> None:
+        """Turn the server's own sampling rules off, and see that it samples at all."""
+        for fields in _PLAIN_SAMPLING:
+            with suppress(_Refusal):
+                self._post(text, 1, 0, **fields)
+                self._sampling |= fields
+                break
+        else:
+            log.warning("%s takes no top_k, min_p or penalty, so its own defaults apply", self._server.url)
+        hot = (self._post(text, 8, seed, temperature=2, top_p=1)["choices"][0].get("text") for seed in range(4))
+        if self._config.temperature and len(set(hot)) == 1:
+            log.warning("%s seems not to sample: four replies at a temperature of 2 were the same", self._server.url)
 
     def _complete(self, request: Request, seed: int) -> Continuation:
         prompt = request.ids if self._sends_ids else self._format.decode(request.ids[self._added_bos(request.ids) :])
@@ -140,9 +154,9 @@ class ServerPolicy:
         """Whether the server will put this first token before a text by itself."""
         return self._format.tokenizer.encode("") == ids[:1]
 
-    def _post(self, prompt: str | list[int], max_tokens: int, seed: int, asks_ids: bool = False) -> Any:
+    def _post(self, prompt: str | list[int], max_tokens: int, seed: int, asks_ids: bool = False, **fields: Any) -> Any:
         body: dict[str, Any] = {"model": self._server.model, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
-        body |= {"temperature": self._config.temperature, "top_p": self._config.top_p} | self._neutral
+        body |= self._sampling | fields
         answer = self._server.call("completions", body | ({"return_token_ids": True} if asks_ids else {}))
         if not isinstance(answer, dict) or not answer.get("choices"):
             raise _Refusal(f"the policy server at {self._server.url} gave no completion: {str(answer)[:300]}")

@@ -112,7 +112,6 @@ def as_triples(prompts: Items, completions: Items, finished: Finished) -> list[t
         raise UserError("prompts and completions must be lists, with one item for each roll-out")
     flags = [finished] * len(prompts) if isinstance(finished, bool) else finished
     if not len(prompts) == len(completions) == len(flags):
-        raise UserError(
-            f"there are {len(prompts)} prompts, {len(completions)} completions and {len(flags)} finished flags"
-        )
+        given = "" if isinstance(finished, bool) else f", with {len(flags)} finished flags"
+        raise UserError(f"there are {len(prompts)} prompts and {len(completions)} completions{given}")
     return list(zip(prompts, completions, map(bool, flags), strict=True))

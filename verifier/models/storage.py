@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -50,15 +51,20 @@ def load_model(folder: Path, new_head: int | None = None, attention_dropout: flo
     if attention_dropout and not hasattr(config, "attention_dropout"):
         raise UserError(f"{config.model_type} has no setting that --attention-dropout could change")
     config.attention_dropout = attention_dropout
-    backbone, report = AutoModel.from_pretrained(
-        folder,
-        config=config,
-        dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-        key_mapping={r"^model\.": ""} if head else None,
-    )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # It would report the head's weights as unexpected.
+    try:
+        backbone, report = AutoModel.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            key_mapping={r"^model\.": ""} if head else None,
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     if report["missing_keys"]:
         raise UserError(f"{folder} lacks weights, such as {min(report['missing_keys'])}")
     # These may still be views of the file, at any alignment, and a CPU's matrix products round by alignment.

@@ -77,8 +77,11 @@ def _announce(inputs: Inputs, learner: Learner) -> None:
     log.info(f"Training {trained:,} weights in {dtype} on {where}")
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
-            correct = (data.index["label"][data.selected] == 1).mean()
+            labels = data.index["label"][data.selected]
+            correct = (labels == 1).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
+            if correct == 1 or not (labels % 2).any():  # Soft labels are neither 0 nor 2.
+                log.warning(f"{name.lower()} data in which all or none are correct cannot tell right from wrong")
 
 
 def _record(step: int, result: StepResult, seconds: float, waited: float) -> dict[str, float]:
