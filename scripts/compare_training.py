@@ -112,7 +112,6 @@ def main(demos: tuple[Path, ...], /, variants: tuple[str, ...] = tuple(IDEAS), s
 
 if __name__ == "__main__":
     start_logging(first_rank=True, debug=False)
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     keep_freed_memory()

@@ -89,7 +89,7 @@ class ServerPolicy:
 
     def __init__(self, server: Server, prompt_format: PromptFormat, config: GenerationConfig) -> None:
         self._server, self._format, self._config, self.identity = server, prompt_format, config, server.model
-        self._sampling: dict[str, Any] = {"temperature": config.temperature, "top_p": config.top_p}
+        self._fields: dict[str, Any] = {"temperature": config.temperature, "top_p": config.top_p}
         self._sends_ids, self._asks_ids = self._probe()
         self._threads = ThreadPool(config.concurrency)
 
@@ -113,16 +113,17 @@ class ServerPolicy:
                 "pass the policy's own as --tokenizer-path"
             )
         self._set_sampling(text)
-        for sends_ids, asks_ids in ((True, True), (True, False)):
+        sends_ids = False
+        for fields in ({"return_token_ids": True}, {}):
             try:
-                choice = self._post(ids, 1, 0, asks_ids)["choices"][0]
+                choice = self._post(ids, 1, 0, **fields)["choices"][0]
             except _Refusal:
                 continue
-            if asks_ids and choice.get("token_ids"):
-                return sends_ids, asks_ids
+            if fields and choice.get("token_ids"):
+                self._fields |= fields
+                return True, True
+            sends_ids = True
             break
-        else:
-            sends_ids = False
         log.info("%s returns text and no ids, so its replies are tokenised here", self._server.url)
         return sends_ids, False
 
@@ -131,7 +132,7 @@ class ServerPolicy:
         for fields in _PLAIN_SAMPLING:
             with suppress(_Refusal):
                 self._post(text, 1, 0, **fields)
-                self._sampling |= fields
+                self._fields |= fields
                 break
         else:
             log.warning("%s takes no top_k, min_p or penalty, so its own defaults apply", self._server.url)
@@ -141,7 +142,7 @@ class ServerPolicy:
 
     def _complete(self, request: Request, seed: int) -> Continuation:
         prompt = request.ids if self._sends_ids else self._format.decode(request.ids[self._added_bos(request.ids) :])
-        choice = self._post(prompt, request.max_tokens, seed, self._asks_ids)["choices"][0]
+        choice = self._post(prompt, request.max_tokens, seed)["choices"][0]
         if choice.get("finish_reason") not in ("stop", "length"):
             raise RunError(f"the policy server ended a completion with {choice.get('finish_reason')!r}: run again")
         ids = choice["token_ids"] if self._asks_ids else self._format.tokenize([choice["text"]])[0].tolist()
@@ -154,10 +155,9 @@ class ServerPolicy:
         """Whether the server will put this first token before a text by itself."""
         return self._format.tokenizer.encode("") == ids[:1]
 
-    def _post(self, prompt: str | list[int], max_tokens: int, seed: int, asks_ids: bool = False, **fields: Any) -> Any:
+    def _post(self, prompt: str | list[int], max_tokens: int, seed: int, **fields: Any) -> Any:
         body: dict[str, Any] = {"model": self._server.model, "prompt": prompt, "max_tokens": max_tokens, "seed": seed}
-        body |= self._sampling | fields
-        answer = self._server.call("completions", body | ({"return_token_ids": True} if asks_ids else {}))
+        answer = self._server.call("completions", body | self._fields | fields)
         if not isinstance(answer, dict) or not answer.get("choices"):
             raise _Refusal(f"the policy server at {self._server.url} gave no completion: {str(answer)[:300]}")
         return answer

@@ -3,9 +3,11 @@
 import signal
 import sys
 import time
+from dataclasses import replace
 from datetime import timedelta
 
 from verifier.console import log, progress
+from verifier.data.content import success
 from verifier.models.folders import validation_of
 from verifier.ranks import Ranks, join_ranks
 from verifier.training.batches import Batcher, prefetch, step_batches
@@ -33,7 +35,8 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         return
     learner = build_learner(inputs, ranks)
     batches = step_batches(Batcher(inputs.train, config, learner.budget, ranks))
-    validation = inputs.validation and Batcher(inputs.validation, config, learner.budget, ranks)
+    outcome_only = replace(config, lm_loss_weight=0)  # Validation has no next-token loss.
+    validation = inputs.validation and Batcher(inputs.validation, outcome_only, learner.budget, ranks)
 
     def evaluate(step: int) -> dict[str, float]:
         return (
@@ -80,7 +83,7 @@ def _announce(inputs: Inputs, learner: Learner) -> None:
             labels = data.index["label"][data.selected]
             correct = (labels == 1).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
-            if correct == 1 or not (labels % 2).any():  # Soft labels are neither 0 nor 2.
+            if correct == 1 or not success(labels).any():
                 log.warning(f"{name.lower()} data in which all or none are correct cannot tell right from wrong")
 
 
