@@ -94,7 +94,9 @@ def mixed_load(url, scorer, count):
             )
             assert answer.json()["values"] == pytest.approx([expected[i]], abs=1e-5)
 
-    with httpx.Client(timeout=60) as http, ThreadPoolExecutor(32) as pool:
+    # With more threads than kept connections, httpx may close one that it has just handed to another thread.
+    limits = httpx.Limits(max_keepalive_connections=None, keepalive_expiry=None)
+    with httpx.Client(timeout=60, limits=limits) as http, ThreadPoolExecutor(32) as pool:
         list(pool.map(send, range(count)))
 
 
