@@ -16,13 +16,13 @@ from bench.counts import count_work, time_start_up
 from bench.inference import race_search, race_server
 from bench.races import Track, race_scoring, race_training
 
-from verifier.allocator import keep_freed_memory
-from verifier.console import log, start_logging
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts
 from verifier.data.writers import write_rows
 from verifier.models.folders import find_model
 from verifier.models.storage import load_model, save_model
+from verifier.runtime.allocator import keep_freed_memory
+from verifier.runtime.console import log, start_logging
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Workload = Literal["paper-2", "paper-4", "paper-8", "rl", "unshared", "search", "serve", "counts", "gsm8k", "long"]

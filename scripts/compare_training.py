@@ -17,12 +17,12 @@ import tyro
 from bench.workloads import load
 from torch import Tensor
 
-from verifier.allocator import keep_freed_memory
-from verifier.console import show_table, start_logging
 from verifier.evaluation.metrics import aurocs_within
 from verifier.models.objectives import log_odds
 from verifier.models.storage import load_lm_head, load_model
-from verifier.ranks import Ranks
+from verifier.runtime.allocator import keep_freed_memory
+from verifier.runtime.console import show_table, start_logging
+from verifier.runtime.ranks import Ranks
 from verifier.training.batches import Batcher, MicroBatch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner

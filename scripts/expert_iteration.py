@@ -10,8 +10,8 @@ import torch
 import tyro
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from verifier.errors import require_extra
 from verifier.rl.torchrl import VerifierTransform  # first, as it says how to install torchrl
+from verifier.runtime.errors import require_extra
 
 # isort: split
 from tensordict import TensorDict

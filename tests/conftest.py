@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from tests import launch, makers  # noqa: E402
-from verifier.console import start_logging  # noqa: E402
+from verifier.runtime.console import start_logging  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):

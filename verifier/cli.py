@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from verifier.console import start_logging
-from verifier.errors import RunError, UserError
+from verifier.runtime.console import start_logging
+from verifier.runtime.errors import RunError, UserError
 
 Config = TypeVar("Config")
 

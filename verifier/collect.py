@@ -10,7 +10,7 @@ def main(args: list[str] | None = None) -> None:
 
 def collect(config: CollectConfig) -> None:
     from verifier.generation import collection
-    from verifier.ranks import join_ranks
+    from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
         collection.collect(config, ranks)

@@ -10,10 +10,10 @@ from typing import Any
 
 from verifier.cli import run_command
 from verifier.collect import collect
-from verifier.console import log
-from verifier.errors import RunError
 from verifier.evaluate import EvaluateConfig, evaluate
 from verifier.generation.config import CollectConfig, SearchConfig
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError
 from verifier.search import search
 
 SEEN, UNSEEN = 8000, 500  # problems

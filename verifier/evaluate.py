@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from verifier.cli import run_command
-from verifier.console import log
 from verifier.data.columns import Columns
-from verifier.errors import UserError, flag
-from verifier.files import write_json
 from verifier.inference.config import ScorerConfig
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError, flag
+from verifier.runtime.files import write_json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     config.output_dir.mkdir(parents=True, exist_ok=True)
     if config.model_path:
         from verifier.inference.offline import score_file
-        from verifier.ranks import join_ranks
+        from verifier.runtime.ranks import join_ranks
 
         check_outcomes(source, config)
         scored = config.output_dir / "scored.jsonl"

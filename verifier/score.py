@@ -28,7 +28,7 @@ def main(args: list[str] | None = None) -> None:
 
 def _score(config: ScoreConfig) -> None:
     from verifier.inference.offline import score_file
-    from verifier.ranks import join_ranks
+    from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
         score_file(config.model_path, config.data_path, config.output_path, config, config, config.token_values, ranks)

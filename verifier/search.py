@@ -10,7 +10,7 @@ def main(args: list[str] | None = None) -> None:
 
 def search(config: SearchConfig) -> None:
     from verifier.generation import searching
-    from verifier.ranks import join_ranks
+    from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
         searching.search(config, ranks)

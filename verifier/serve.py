@@ -5,9 +5,9 @@ import socket
 import sys
 
 from verifier.cli import run_command
-from verifier.console import log
-from verifier.errors import UserError
 from verifier.inference.config import ServeConfig
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
 
 
 def main(args: list[str] | None = None) -> None:

@@ -9,11 +9,11 @@ import torch
 
 from bench.measure import timed
 from bench.workloads import Row, load
-from verifier.console import show_table
 from verifier.data.dealing import Budget, deal
 from verifier.data.packing import pack
 from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import Sampler
+from verifier.runtime.console import show_table
 
 WEIGHTS, PER_PAIR = 1.31e9, 28 * 2 * 1536
 """Multiply-adds in the 1.5B Qwen2: for a token, and for one query attending to one key."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from verifier.console import show_table
+from verifier.runtime.console import show_table
 
 Contender = Callable[[int], Any]
 

@@ -10,7 +10,6 @@ import torch
 
 from bench.baselines import Baseline, RollOut
 from bench.measure import Contender, product_rate, race, timed
-from verifier.console import log
 from verifier.data.packing import pack
 from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import Sampler
@@ -20,7 +19,8 @@ from verifier.inference.engine import Engine
 from verifier.models.exactness import head_dim
 from verifier.models.storage import load_model
 from verifier.models.value_model import ValueModel
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.ranks import Ranks
 from verifier.training.batches import Batcher, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner

@@ -6,7 +6,7 @@ import pytest
 
 from tests import makers
 from tests.data.test_loading import load
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 CLEAN = [
     {"prompt": "Bond, J?", "completion": "007", "label": 1},

@@ -12,7 +12,7 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import load_roll_outs
 from verifier.data.sources import open_splits
 from verifier.data.token_table import open_token_table
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 GOOD = {"roll_in_ids": [[6], [6]], "roll_outs_ids": [[7], [8]], "labels": [0, 1]}
 GROUPED = [

@@ -4,7 +4,7 @@ import pytest
 from tests import makers
 from verifier.data.content import as_content
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 DROPS_REASONING = (
     "<s>{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}"

@@ -8,7 +8,7 @@ import pytest
 from tests import launch
 from tests.makers import write_jsonl
 from verifier.evaluation import answers
-from verifier.workers import Failure, Workers
+from verifier.runtime.workers import Failure, Workers
 
 SCORED = [
     {

@@ -5,11 +5,11 @@ import transformers
 
 from tests import makers
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError, UserError
 from verifier.generation.config import GenerationConfig
 from verifier.generation.local_policy import sample
 from verifier.generation.policies import open_policy
 from verifier.generation.policy import Continuation, Request
+from verifier.runtime.errors import RunError, UserError
 
 REPLY = makers.tokenizer().encode("é 42<end>")
 

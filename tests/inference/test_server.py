@@ -17,10 +17,10 @@ import pytest
 from tests import launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
-from verifier.errors import RunError
 from verifier.inference.batching import RequestBatcher
 from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
+from verifier.runtime.errors import RunError
 
 GOOD = {"prompts": ["q"], "completions": ["a"]}
 BAD = [

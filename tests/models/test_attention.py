@@ -7,13 +7,13 @@ import torch
 
 from tests import makers
 from verifier.data.packing import pack
-from verifier.errors import RunError, UserError
 from verifier.models import attention_gpu
 from verifier.models.attention import reference_attention
 from verifier.models.attention_cpu import blockwise_attention
 from verifier.models.attention_gpu import varlen_attention
 from verifier.models.exactness import check_flash_kernel
 from verifier.models.tree import Tree
+from verifier.runtime.errors import RunError, UserError
 
 CPU = torch.device("cpu")
 

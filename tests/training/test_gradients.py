@@ -8,7 +8,7 @@ from tests import launch, makers
 from tests.data.test_loading import load
 from verifier.data.dealing import Budget
 from verifier.models.storage import load_model
-from verifier.ranks import join_ranks
+from verifier.runtime.ranks import join_ranks
 from verifier.training.batches import Batcher, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner

@@ -10,7 +10,7 @@ from verifier.models.next_token import CHUNK
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import Kept
-from verifier.ranks import Ranks
+from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
 from verifier.training.memory import default_micro_batch_tokens, estimate_memory

@@ -13,7 +13,7 @@ from tests.training.test_gradients import OVERLAPPING, UNEVEN, gradients
 from verifier.data.dealing import Budget
 from verifier.models import next_token
 from verifier.models.storage import load_lm_head, load_model
-from verifier.ranks import join_ranks
+from verifier.runtime.ranks import join_ranks
 from verifier.training.batches import Batcher, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner

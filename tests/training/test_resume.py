@@ -13,7 +13,7 @@ import time
 import pytest
 import torch
 
-import verifier.ranks
+import verifier.runtime.ranks
 from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
 from verifier.models.folders import checkpoints, find_model
@@ -144,7 +144,7 @@ def test_workers_save_and_exit_when_torchrun_dies_of_a_signal(settings):
 
 
 def train_in_a_folder_of_its_own(**settings):
-    verifier.ranks.SHARED_FOLDER_WAIT = 0
+    verifier.runtime.ranks.SHARED_FOLDER_WAIT = 0
     launch.command("train", **settings | {"output_dir": settings["output_dir"] / os.environ["RANK"]})
 
 

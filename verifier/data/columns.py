@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 _USUAL_NAMES = {
     "prompt": ("roll_in_ids", "prompt"),

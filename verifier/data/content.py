@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 Messages = list[dict[str, Any]]
 Content = str | Messages | np.ndarray

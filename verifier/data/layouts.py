@@ -13,7 +13,7 @@ import xxhash
 from verifier.data.columns import Columns
 from verifier.data.content import CORRECT, Content, as_content, as_label
 from verifier.data.readers import CsvRow, Row
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
 """The columns in which `verifier collect` says how its ids were made."""

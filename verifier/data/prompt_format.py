@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from verifier.data.content import Content, Messages
 from verifier.data.probes import PROBES
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 RECORD_FILE = "prompt_format.json"
 

@@ -13,7 +13,7 @@ import ijson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Any]]

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from verifier.console import log, progress
 from verifier.data.content import UNFINISHED
 from verifier.data.layouts import check_parallel, located, read_labels
 from verifier.data.packing import common_prefix
 from verifier.data.token_table import TokenTable, cached
-from verifier.errors import UserError
+from verifier.runtime.console import log, progress
+from verifier.runtime.errors import UserError
 
 INDEX = np.dtype(
     [

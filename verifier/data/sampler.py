@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from verifier.data.content import CORRECT
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 
 class Sampler:

@@ -12,10 +12,10 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verifier.console import log
 from verifier.data.readers import READERS, Row, read_file
-from verifier.errors import UserError
-from verifier.files import stamp
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+from verifier.runtime.files import stamp
 
 _SPLIT_NAMES = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
 

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from verifier.console import log, progress
 from verifier.data.columns import Columns
 from verifier.data.layouts import COLLECTED, located, read_group, read_labels, typed_row
 from verifier.data.prompt_format import PromptFormat, render, tokenize
 from verifier.data.sources import Source
-from verifier.errors import RunError, UserError
-from verifier.files import atomic
+from verifier.runtime.console import log, progress
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.files import atomic
 
 CACHE_VERSION = 2
 _BATCH_SIZE = 1 << 21  # characters or ids that are tokenised and written together

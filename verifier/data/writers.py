@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verifier.data.readers import Row
-from verifier.errors import UserError
-from verifier.files import atomic
+from verifier.runtime.errors import UserError
+from verifier.runtime.files import atomic
 
 _ROW_GROUP_BYTES = 1 << 22
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from verifier.evaluation import answers
 from verifier.evaluation.selection import NO_ANSWER
-from verifier.workers import Failure, Workers
+from verifier.runtime.workers import Failure, Workers
 
 
 class Ballots:

@@ -7,14 +7,14 @@ from itertools import islice
 
 import numpy as np
 
-from verifier.console import progress
 from verifier.data.content import UNFINISHED, success
-from verifier.errors import UserError
 from verifier.evaluation import answers
 from verifier.evaluation.ballots import Ballots
 from verifier.evaluation.metrics import by_problem, logit
 from verifier.evaluation.scored import ScoredRollOut
-from verifier.workers import Failure, Workers
+from verifier.runtime.console import progress
+from verifier.runtime.errors import UserError
+from verifier.runtime.workers import Failure, Workers
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.scored import ScoredRollOut, as_text
 from verifier.evaluation.summary import METHODS, with_interval
-from verifier.files import atomic
+from verifier.runtime.files import atomic
 
 MAX_EXAMPLES, MAX_SHOWN_LENGTH = 100, 200_000
 _COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))

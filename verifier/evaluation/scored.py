@@ -12,7 +12,7 @@ from verifier.data.content import Content
 from verifier.data.layouts import check_parallel, located, read_group, read_labels, spelt_list, typed_row
 from verifier.data.readers import CsvRow, Row
 from verifier.data.sources import Source
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 
 @dataclass(frozen=True)

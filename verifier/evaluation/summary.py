@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from verifier.console import log, show_table
 from verifier.evaluation import metrics, selection
 from verifier.evaluation.outcomes import Outcomes
+from verifier.runtime.console import log, show_table
 
 METHODS = {
     "best_of_n": "best by value",

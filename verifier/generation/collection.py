@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from verifier.console import log
 from verifier.data.content import CORRECT, INCORRECT, UNFINISHED
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.readers import Row
 from verifier.data.writers import check_output_path, write_rows
-from verifier.errors import RunError
 from verifier.generation.config import CollectConfig
 from verifier.generation.grading import Grader
 from verifier.generation.policies import open_policy, policy_format
 from verifier.generation.policy import Policy, Request
 from verifier.generation.problems import Problem, read_problems, work_through
-from verifier.parts import Parts, open_parts
-from verifier.ranks import Ranks
-from verifier.workers import Failure
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError
+from verifier.runtime.journal import Journal, open_journal
+from verifier.runtime.ranks import Ranks
+from verifier.runtime.workers import Failure
 
 _TRACE, _CUTS, _ROLL_OUT = range(3)  # streams of random numbers
 
@@ -111,7 +111,7 @@ def collect(config: CollectConfig, ranks: Ranks) -> None:
             prompt_format.fingerprint,
             [p.identity for p in (collector.policy, *roll_in_policies)],
         )
-        parts = stack.enter_context(open_parts(config.output_path, identity, ranks))
+        journal = stack.enter_context(open_journal(config.output_path, identity, ranks))
 
         seen: Counter[float] = Counter()
         failures: list[str] = []
@@ -123,16 +123,16 @@ def collect(config: CollectConfig, ranks: Ranks) -> None:
 
         batch_size = max(1, config.concurrency // max(1, config.num_roll_ins or config.num_roll_outs))
         overlap = min(policy.overlap for policy in policies.values())
-        work_through(problems, parts, collector.solve, describe, batch_size, overlap)
+        work_through(problems, journal, collector.solve, describe, batch_size, overlap)
         ranks.wait_for_all()
-        ranks.on_first(lambda: _write(config, prompt_format, problems, parts))
+        ranks.on_first(lambda: _write(config, prompt_format, problems, journal))
 
 
-def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Problem], parts: Parts) -> None:
-    parts.scan()
+def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Problem], journal: Journal) -> None:
+    journal.scan()
     kept, labels, failures = [], Counter[float](), []
     for problem in problems:
-        result = parts.read(problem.key)
+        result = journal.read(problem.key)
         failures += [f"{problem.place}: {reason}" for reason in result["failures"]]
         if result["labels"] and (CORRECT in result["labels"] or not config.drop_all_failed):
             kept.append(problem)
@@ -148,7 +148,7 @@ def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Pr
 
     def rows() -> Iterator[Row]:
         for problem in kept:
-            result = parts.read(problem.key)
+            result = journal.read(problem.key)
             del result["failures"]
             yield {"prompt": problem.prompt, "answer": problem.answer, **result, **record}
 

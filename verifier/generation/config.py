@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from verifier.errors import UserError, check_at_least
+from verifier.runtime.errors import UserError, check_at_least
 
 
 @dataclass(frozen=True, kw_only=True)

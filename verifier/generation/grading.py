@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from verifier.data.content import UNFINISHED, as_label
-from verifier.errors import RunError, UserError
 from verifier.evaluation import answers
-from verifier.workers import Failure, Workers
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.workers import Failure, Workers
 
 FAILURES_AT_FIRST, FAILURES_IN_A_ROW = 16, 256
 """So many with no success between them mean a broken grader, and not a hard problem."""

@@ -10,12 +10,12 @@ import transformers
 from torch import Tensor
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError, UserError
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policy import Continuation, Request
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
 from verifier.models.storage import load_config, load_head
+from verifier.runtime.errors import RunError, UserError
 
 
 class LocalPolicy:

@@ -5,12 +5,12 @@ from contextlib import closing
 import torch
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import UserError
 from verifier.generation.config import GenerationConfig
 from verifier.generation.local_policy import LocalPolicy
 from verifier.generation.policy import Policy
 from verifier.generation.server_policy import Server, ServerPolicy
 from verifier.models.folders import find_model
+from verifier.runtime.errors import UserError
 
 
 def policy_format(config: GenerationConfig, system_prompt: str | None) -> PromptFormat:

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from verifier.console import progress
 from verifier.data.columns import Columns
 from verifier.data.content import as_content
 from verifier.data.layouts import located, typed_prompt
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
-from verifier.errors import UserError
 from verifier.generation.config import GenerationConfig
-from verifier.parts import Parts
+from verifier.runtime.console import progress
+from verifier.runtime.errors import UserError
+from verifier.runtime.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -66,21 +66,21 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
 
 def work_through(
     problems: Sequence[Problem],
-    parts: Parts,
+    journal: Journal,
     solve: Callable[[Sequence[Problem]], list[Any]],
     describe: Callable[[list[Any]], str],
     batch_size: int,
     overlap: int,
 ) -> None:
-    """Solve this rank's share of the problems that `parts` lacks. `describe` is told of each batch's results."""
-    left = [problem for problem in problems if problem.key not in parts]
-    mine = [problem for i, problem in enumerate(left) if parts.is_mine(i)]
+    """Solve this rank's share of the problems that `journal` lacks. `describe` is told of each batch's results."""
+    left = [problem for problem in problems if problem.key not in journal]
+    mine = [problem for i, problem in enumerate(left) if journal.is_mine(i)]
     batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
     began, done = time.monotonic(), 0
     with ThreadPool(overlap) as threads, progress(len(problems), every=10) as report:
         run = threads.imap_unordered if overlap > 1 else map
         for batch, results in run(lambda batch: (batch, solve(batch)), batches):
-            parts.write({problem.key: result for problem, result in zip(batch, results, strict=True)})
+            journal.write({problem.key: result for problem, result in zip(batch, results, strict=True)})
             done += len(batch)
             overall = len(problems) - len(left) + done * len(left) // len(mine)  # if the other ranks keep pace
             eta = timedelta(seconds=round((time.monotonic() - began) * (len(mine) - done) / done))

@@ -7,15 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from verifier.console import log, show_table
 from verifier.data.content import success
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import check_output_path, write_rows
-from verifier.errors import UserError
 from verifier.evaluation import selection
 from verifier.evaluation.ballots import Ballots
 from verifier.evaluation.summary import with_interval
-from verifier.files import write_json
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
 from verifier.generation.grading import Grader
@@ -26,9 +23,12 @@ from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import load_engine
 from verifier.inference.scorer import Scorer
 from verifier.models.folders import find_model, weights_fingerprint
-from verifier.parts import Parts, open_parts
-from verifier.ranks import Ranks
-from verifier.workers import Failure
+from verifier.runtime.console import log, show_table
+from verifier.runtime.errors import UserError
+from verifier.runtime.files import write_json
+from verifier.runtime.journal import Journal, open_journal
+from verifier.runtime.ranks import Ranks
+from verifier.runtime.workers import Failure
 
 _METHODS = {
     "best_of_n": "search, best by value",
@@ -135,7 +135,7 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
         )
         searcher = Searcher(config, prompt_format, policy, Scorer(encoder, engine), grader)
         identity = config.identity, prompt_format.fingerprint, policy.identity, weights_fingerprint(folder)
-        parts = stack.enter_context(open_parts(config.output_path, identity, ranks))
+        journal = stack.enter_context(open_journal(config.output_path, identity, ranks))
         seen: list[float] = []
 
         def describe(results: list[dict[str, Any]]) -> str:
@@ -143,9 +143,9 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
             return f"{np.mean(seen):.0%} correct" if seen else ""
 
         batch_size = max(1, config.concurrency // config.num_blocks)
-        work_through(problems, parts, searcher.solve, describe, batch_size, policy.overlap)
+        work_through(problems, journal, searcher.solve, describe, batch_size, policy.overlap)
         ranks.wait_for_all()
-        return ranks.on_first(lambda: _write(config, problems, parts))
+        return ranks.on_first(lambda: _write(config, problems, journal))
 
 
 def _failures(graded: Graded) -> list[str]:
@@ -172,15 +172,15 @@ def _search_result(found: Graded, generated: int) -> dict[str, Any]:
     return {"row": row, "figures": figures, "failures": _failures(found)}
 
 
-def _write(config: SearchConfig, problems: list[Problem], parts: Parts) -> dict[str, Any]:
-    parts.scan()
+def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> dict[str, Any]:
+    journal.scan()
     write_rows(
         config.output_path,
-        lambda: ({"prompt": p.prompt, "answer": p.answer, **parts.read(p.key)["row"]} for p in problems),
+        lambda: ({"prompt": p.prompt, "answer": p.answer, **journal.read(p.key)["row"]} for p in problems),
     )
     figures, failures = [], []
     for problem in problems:
-        result = parts.read(problem.key)
+        result = journal.read(problem.key)
         failures += [f"{problem.place}: {reason}" for reason in result["failures"]]
         figures += [] if result["failures"] else [result["figures"]]
     if failures:

@@ -14,12 +14,12 @@ from typing import Any
 import httpx
 import tenacity
 
-from verifier.console import log
 from verifier.data.probes import PROBES
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError, UserError
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policy import Continuation, Request
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError, UserError
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
 _PLAIN_SAMPLING: tuple[dict[str, Any], ...] = (

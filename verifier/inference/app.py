@@ -15,10 +15,7 @@ import pydantic
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
-from verifier.allocator import keep_freed_memory
-from verifier.console import log
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError, UserError
 from verifier.inference.batching import RequestBatcher, count_tokens
 from verifier.inference.config import ServeConfig
 from verifier.inference.engine import default_device, load_engine
@@ -26,6 +23,9 @@ from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequ
 from verifier.inference.scorer import Scorer
 from verifier.inference.scores import Score, as_triples
 from verifier.models.folders import find_model
+from verifier.runtime.allocator import keep_freed_memory
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError, UserError
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more than doing it.

@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
-from verifier.errors import RunError, UserError
 from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
+from verifier.runtime.errors import RunError, UserError
 
 _ITEMS_A_REQUEST = 256
 _RANDOM = random.SystemRandom()  # It leaves the caller's seeded generator alone, and differs between forks.

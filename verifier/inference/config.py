@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from verifier.errors import UserError, check_at_least
+from verifier.runtime.errors import UserError, check_at_least
 
 Overlong = Literal["refuse", "truncate", "skip"]
 Precision = Literal["auto", "fp32", "bf16"]

@@ -9,8 +9,8 @@ import numpy as np
 from verifier.data.content import as_content
 from verifier.data.layouts import located
 from verifier.data.prompt_format import PromptFormat, render, tokenize
-from verifier.errors import UserError
 from verifier.inference.config import Overlong
+from verifier.runtime.errors import UserError
 
 
 class Encoded(NamedTuple):

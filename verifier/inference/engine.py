@@ -11,7 +11,6 @@ from torch import Tensor
 
 from verifier.data.packing import common_prefix, pack, prefix_order
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import RunError, UserError
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.prefix_cache import PrefixCache
@@ -22,6 +21,7 @@ from verifier.models.objectives import log_odds, tempered
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.runtime.errors import RunError, UserError
 
 
 class Engine:

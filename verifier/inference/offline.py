@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from verifier.console import log, progress
 from verifier.data.columns import Columns
 from verifier.data.layouts import COLLECTED, Group, located, read_group, typed_row
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.writers import check_output_path, parquet_schema, write_rows
-from verifier.errors import UserError
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.engine import Engine, load_engine
 from verifier.models.folders import find_model, weights_fingerprint
-from verifier.parts import Parts, open_parts
-from verifier.ranks import Ranks
+from verifier.runtime.console import log, progress
+from verifier.runtime.errors import UserError
+from verifier.runtime.journal import Journal, open_journal
+from verifier.runtime.ranks import Ranks
 
 ADDED = ("value", "token_values", "token_texts", "truncated")
 _CHUNK_ROLL_OUTS = 512
@@ -84,13 +84,13 @@ class Job:
         counts = Counter("skipped" if not score else "truncated" if score.truncated else "whole" for score in scores)
         return {"rows": rows, "counts": counts}
 
-    def check(self, parts: Parts) -> int:
+    def check(self, journal: Journal) -> int:
         """Count the rows, and read this rank's share: a bad one should show now, and not after hours of scoring."""
         rows, formats = 0, set()
         for number, chunk in enumerate(self.chunks()):
             if number == 0:
                 _warn_about(chunk[0], self.columns)
-            if parts.is_mine(number) and number not in parts:
+            if journal.is_mine(number) and number not in journal:
                 self.encode(chunk)
             for place, row, _ in chunk:
                 if self.encoder.prompt_format and row.keys() >= COLLECTED and str(row["prompt_format"]) not in formats:
@@ -102,25 +102,25 @@ class Job:
             raise UserError(f"{self.source.name} holds no rows")
         return rows
 
-    def work(self, parts: Parts, total: int) -> None:
+    def work(self, journal: Journal, total: int) -> None:
         began, seen, resumed = time.monotonic(), 0, 0
         with progress(total, every=10) as report:
             for number, chunk in enumerate(self.chunks()):
                 seen += len(chunk)
-                if parts.is_mine(number) and number in parts:
+                if journal.is_mine(number) and number in journal:
                     resumed = seen
-                elif parts.is_mine(number):
-                    parts.write({number: self.score(chunk)})
+                elif journal.is_mine(number):
+                    journal.write({number: self.score(chunk)})
                     left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
                     report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
 
-    def write(self, parts: Parts, output: Path, stamp: str) -> None:
+    def write(self, journal: Journal, output: Path, stamp: str) -> None:
         counts: Counter[str] = Counter()
 
         def rows() -> Iterator[Row]:
             counts.clear()
             for number, chunk in enumerate(self.chunks()):
-                part = parts.read(number)
+                part = journal.read(number)
                 counts.update(part["counts"])
                 for entry, added in zip(chunk, part["rows"], strict=True):
                     stale = ADDED if "value" in entry.row else ()
@@ -128,7 +128,7 @@ class Job:
 
         if self.source.stamp != stamp:
             raise UserError(f"{self.source.name} changed while it was being scored: run again")
-        parts.scan()
+        journal.scan()
         write_rows(output, rows, self.known_types)
         log.info(f"Wrote {output}: {counts.total():,} roll-outs")
         for fate in ("truncated", "skipped"):
@@ -162,13 +162,13 @@ def score_file(
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
     ]
     log.info("Scoring %s with %s", source.name, folder)
-    with open_parts(output, identity, ranks) as parts:
-        total = ranks.together(lambda: job.check(parts))[0]
+    with open_journal(output, identity, ranks) as journal:
+        total = ranks.together(lambda: job.check(journal))[0]
         if output.suffix.lower() == ".parquet":
             ranks.on_first(lambda: parquet_schema((x.row for chunk in job.chunks() for x in chunk), job.known_types))
-        job.work(parts, total)
+        job.work(journal, total)
         ranks.wait_for_all()
-        ranks.on_first(lambda: job.write(parts, output, stamp))
+        ranks.on_first(lambda: job.write(journal, output, stamp))
 
 
 def _warn_about(first: Entry, columns: Columns) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.errors import UserError
 from verifier.inference.scores import as_triples
+from verifier.runtime.errors import UserError
 
 Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]
 _TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")

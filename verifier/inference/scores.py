@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from verifier.data.probes import PROBES
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 Items = Sequence[Any]
 """Each item is text, a list of messages or a list of token ids."""

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from verifier.errors import UserError
 from verifier.models.attention_cpu import blockwise_attention
 from verifier.models.attention_gpu import has_flash_kernel, varlen_attention
 from verifier.models.tree import Tree
+from verifier.runtime.errors import UserError
 
 TREE_ATTENTION = "prefix_tree"
 

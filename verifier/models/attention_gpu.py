@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from verifier.console import log
-from verifier.errors import UserError
 from verifier.models.tree import Tree
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
 
 
 @cache

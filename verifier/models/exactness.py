@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from verifier.errors import RunError, UserError
 from verifier.models.attention import TREE_ATTENTION, reference_attention
 from verifier.models.attention_gpu import varlen_attention
 from verifier.models.tree import Tree
+from verifier.runtime.errors import RunError, UserError
 
 
 def forked_tree(device: torch.device, vocabulary: int, length: int = 3) -> Tree:

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import xxhash
 
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 VALIDATION_FILE = "validation.json"
 

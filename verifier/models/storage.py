@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
-from verifier.errors import UserError
 from verifier.models.folders import weight_files
 from verifier.models.value_model import ValueModel
+from verifier.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verifier.console import log
 from verifier.models.attention import KeptAttention
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import check_backbone, check_flash_kernel, head_dim
 from verifier.models.next_token import NextTokens, next_token_loss
 from verifier.models.tree import Tree
+from verifier.runtime.console import log
 
 DROPOUT_MASKS = 65521
 _PRE_NORM_FAMILIES = ("qwen2", "qwen3", "llama", "mistral")

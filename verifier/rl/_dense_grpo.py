@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from trl import GRPOTrainer
 
-from verifier.errors import UserError
 from verifier.rl._shared import Verifier, connect, rewards
+from verifier.runtime.errors import UserError
 
 MIN_SCALE = 0.1
 """Advantages are never divided by less, so that noise in nearly equal values stays small."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from verifier.errors import RunError, UserError
 from verifier.inference.scores import Scoring
+from verifier.runtime.errors import RunError, UserError
 
 Verifier = str | Path | Scoring
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from verifier.errors import require_extra
 from verifier.rl._shared import Verifier, connect, rewards, split_chat
+from verifier.runtime.errors import require_extra
 
 require_extra("torchrl")
 

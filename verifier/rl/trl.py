@@ -4,8 +4,8 @@ import warnings
 from functools import cached_property
 from typing import Any
 
-from verifier.errors import require_extra
 from verifier.rl._shared import Verifier, connect, has_ended, rewards
+from verifier.runtime.errors import require_extra
 
 
 class VerifierReward:

@@ -14,7 +14,7 @@ from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import PairSampler, Sampler
 from verifier.models.next_token import NextTokens
 from verifier.models.tree import Tree
-from verifier.ranks import Ranks
+from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 
 Key = TypeVar("Key")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from verifier.console import log
-from verifier.errors import UserError, flag
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError, flag
 from verifier.training.checkpoints import RunState
 from verifier.training.config import TrainConfig
 

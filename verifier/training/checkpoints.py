@@ -14,12 +14,12 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from verifier.console import log
-from verifier.errors import RunError, UserError
-from verifier.files import publish, sync
 from verifier.models.folders import best_checkpoint, checkpoints
 from verifier.models.storage import FORMAT_VERSION
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.files import publish, sync
+from verifier.runtime.ranks import Ranks
 
 STATE_FILE, MANIFEST_FILE, OPTIMIZER_FOLDER = "run_state.json", "manifest.json", "optimizer"
 _DRAFT, _TRASH = ".saving", ".deleting"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from verifier.data.columns import Columns
-from verifier.errors import UserError, check_at_least, flag
+from verifier.runtime.errors import UserError, check_at_least, flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from queue import SimpleQueue
 
 from huggingface_hub import HfApi, ModelCardData
 
-from verifier.console import log
 from verifier.models.folders import weight_files
+from verifier.runtime.console import log
 from verifier.training.checkpoints import MANIFEST_FILE, OPTIMIZER_FOLDER, STATE_FILE
 from verifier.training.config import TrainConfig
 

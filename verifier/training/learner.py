@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from verifier.console import log
 from verifier.data.dealing import Budget
-from verifier.errors import RunError, UserError
 from verifier.models.objectives import bradley_terry_losses, outcome_losses
 from verifier.models.value_model import ValueModel
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.ranks import Ranks
 from verifier.training.batches import MicroBatch
 from verifier.training.config import TrainConfig
 from verifier.training.lora import add_adapters, merged

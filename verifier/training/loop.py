@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 
-from verifier.console import log, progress
 from verifier.data.content import success
 from verifier.models.folders import validation_of
-from verifier.ranks import Ranks, join_ranks
+from verifier.runtime.console import log, progress
+from verifier.runtime.ranks import Ranks, join_ranks
 from verifier.training.batches import Batcher, prefetch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner, StepResult

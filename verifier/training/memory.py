@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from verifier.errors import UserError
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
 from verifier.models.next_token import CHUNK
 from verifier.models.tree import Tree
 from verifier.models.value_model import Kept, ValueModel
-from verifier.ranks import Ranks
+from verifier.runtime.errors import UserError
+from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 
 _CPU_ALLOWANCE, _CPU_TOKENS = 4 << 30, 8192

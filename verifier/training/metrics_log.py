@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from verifier.errors import RunError
+from verifier.runtime.errors import RunError
 
 
 class MetricsLog:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from verifier.models.value_model import ValueModel
-from verifier.ranks import Ranks
+from verifier.runtime.ranks import Ranks
 from verifier.training.batches import idle_batch
 from verifier.training.config import TrainConfig
 

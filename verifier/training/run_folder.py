@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from verifier.console import log
-from verifier.errors import RunError, UserError
-from verifier.files import write_json
 from verifier.models.folders import VALIDATION_FILE
 from verifier.models.storage import save_model
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.files import write_json
+from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.checkpoints import RunState
 from verifier.training.hub import Uploader, write_model_card

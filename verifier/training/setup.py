@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from verifier.console import log
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts
-from verifier.errors import UserError
 from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, weights_fingerprint
 from verifier.models.storage import load_config, load_head, load_lm_head, load_model
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.changes import check_changes
 from verifier.training.checkpoints import RunState

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from verifier.console import log
 from verifier.data.layouts import located
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.roll_outs import RollOuts, load_roll_outs
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.token_table import open_token_table
-from verifier.errors import UserError
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
 from verifier.training.config import TrainConfig
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from verifier.console import log
-from verifier.errors import require_extra
+from verifier.runtime.console import log
+from verifier.runtime.errors import require_extra
 from verifier.training.config import TrainConfig
 
 CLOSE_TIMEOUT = 60

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from verifier.console import log, show_table
 from verifier.data.content import success
 from verifier.evaluation import metrics
 from verifier.models.objectives import log_odds, outcome_losses
 from verifier.models.value_model import ValueModel
+from verifier.runtime.console import log, show_table
 from verifier.training.batches import Batcher, prefetch
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import xxhash
 
-from verifier.console import log
-from verifier.ranks import Ranks
+from verifier.runtime.console import log
+from verifier.runtime.ranks import Ranks
 
 
-class Parts:
-    """Numbered JSON documents, in journals that only grow. Each process writes a new one, so ranks may change."""
+class Journal:
+    """Numbered JSON documents, in files that only grow. Each process writes a new one, so ranks may change."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
-        self._journal = folder / f"{uuid.uuid4().hex}.journal"
+        self._file = folder / f"{uuid.uuid4().hex}.journal"
         self._places: dict[int, tuple[Path, int]] = {}
         self._read: set[int] = set()
 
@@ -38,7 +38,7 @@ class Parts:
         return number % self._ranks.size == self._ranks.rank
 
     def write(self, parts: dict[int, Any]) -> None:
-        with self._journal.open("ab") as file:
+        with self._file.open("ab") as file:
             for number, content in parts.items():
                 line = f"{number} {json.dumps(content)}\n".encode()
                 file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
@@ -65,25 +65,25 @@ class Parts:
 
 
 @contextmanager
-def open_parts(output: Path, identity: object, ranks: Ranks) -> Iterator[Parts]:
-    """The parts of the job that `identity` describes. Once the block has read them all and succeeded, they go."""
+def open_journal(output: Path, identity: object, ranks: Ranks) -> Iterator[Journal]:
+    """The journal of the job that `identity` describes. It goes once the block has read all of it and succeeded."""
     root = output.with_name(f"{output.name}.partial")
     folder = root / ranks.share(xxhash.xxh3_64_hexdigest(repr(identity).encode()))[0]
     with ranks.locked(root):
         ranks.on_first(lambda: folder.mkdir(exist_ok=True))
-        parts = Parts(folder, ranks)
-        ranks.together(parts.scan)
-        if len(parts):
+        journal = Journal(folder, ranks)
+        ranks.together(journal.scan)
+        if len(journal):
             log.info("Continuing from the work kept in %s", root)
         elif any(root.glob("*/*.journal")):
             log.warning("%s holds work done with other input or flags, which this run cannot use", root)
         try:
-            yield parts
+            yield journal
         except BaseException:
             if ranks.size == 1 and not any(root.glob("*/*.journal")):
                 shutil.rmtree(root, ignore_errors=True)
             raise
-        ranks.on_first(lambda: _tidy(root, folder if parts.all_read else None))
+        ranks.on_first(lambda: _tidy(root, folder if journal.all_read else None))
 
 
 def _tidy(root: Path, used: Path | None) -> None:

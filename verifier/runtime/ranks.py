@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from verifier.allocator import keep_freed_memory
-from verifier.errors import RunError, UserError
-from verifier.files import claim
+from verifier.runtime.allocator import keep_freed_memory
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.files import claim
 
 T = TypeVar("T")
 SHARED_FOLDER_WAIT = 60  # seconds; a network file system may show a new file late

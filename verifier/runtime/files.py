@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from verifier.errors import UserError
+from verifier.runtime.errors import UserError
 
 
 def sync(path: Path) -> None:

@@ -1,0 +1,1 @@
+"""What every command needs: the console, errors, durable files, ranks and worker processes."""
