@@ -16,8 +16,8 @@ from bench.counts import count_work, time_start_up
 from bench.inference import race_search, race_server
 from bench.races import Track, race_scoring, race_training
 
+from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import RollOuts
 from verifier.data.writers import write_rows
 from verifier.models.folders import find_model
 from verifier.models.storage import load_model, save_model

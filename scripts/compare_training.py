@@ -18,12 +18,12 @@ from bench.workloads import load
 from torch import Tensor
 
 from verifier.evaluation.metrics import aurocs_within
-from verifier.models.objectives import log_odds
 from verifier.models.storage import load_lm_head, load_model
+from verifier.models.values import log_odds
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import show_table, start_logging
 from verifier.runtime.ranks import Ranks
-from verifier.training.batches import Batcher, MicroBatch, step_batches
+from verifier.training.collate import Collator, MicroBatch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
 from verifier.training.schedule import learning_rate
@@ -76,7 +76,9 @@ class Entrant:
         model = load_model(demo / "policy", new_head=3)
         model.lm_head = load_lm_head(demo / "policy") if config.lm_loss_weight else None
         self.learner, self.steps, self.seconds = kind(model, config, RANKS), 0, 0.0
-        self._batches = step_batches(Batcher(load(str(demo / "roll_outs.parquet")), config, self.learner.budget, RANKS))
+        self._batches = step_batches(
+            Collator(load(str(demo / "roll_outs.parquet")), config, self.learner.budget, RANKS)
+        )
 
     def step(self, allowed: float) -> None:
         """The rate follows the usual schedule, over the time in place of the steps."""
@@ -91,7 +93,7 @@ class Entrant:
 def aurocs(learner: Learner, demo: Path) -> list[float]:
     """Within unseen problems, by a roll-out's last, mean and lowest value."""
     data = load(str(demo / "unseen_roll_outs.parquet"))
-    batch = Batcher(data, CONFIG, learner.budget, RANKS).micro_batch(data.selected[:, None])
+    batch = Collator(data, CONFIG, learner.budget, RANKS).micro_batch(data.selected[:, None])
     values = log_odds(learner.model.eval()(batch.tree, batch.read).logits).double().sigmoid()
     pooled = np.array([[row[-1], row.mean(), row.min()] for row in values.split(batch.counts.tolist())])
     correct, problems = data.index["label"][batch.roll_outs] == 1, data.index["problem"][batch.roll_outs]

@@ -5,6 +5,6 @@ import tyro  # noqa: F401
 from transformers import Qwen2Model  # noqa: F401
 
 import verifier.inference.app
-import verifier.inference.offline
+import verifier.inference.score_file
 import verifier.training.loop  # noqa: F401
 from tests import launch  # noqa: F401

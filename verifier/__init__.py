@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from verifier.inference.base import Score
     from verifier.inference.client import Client
     from verifier.inference.scorer import Scorer
-    from verifier.inference.scores import Score
 
 __all__ = ["Client", "Score", "Scorer"]
-_MODULES = {"Client": "client", "Score": "scores", "Scorer": "scorer"}
+_MODULES = {"Client": "client", "Score": "base", "Scorer": "scorer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,11 +9,11 @@ def main(args: list[str] | None = None) -> None:
 
 
 def collect(config: CollectConfig) -> None:
-    from verifier.generation import collection
+    from verifier.generation import collect_job
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
-        collection.collect(config, ranks)
+        collect_job.collect(config, ranks)
 
 
 if __name__ == "__main__":

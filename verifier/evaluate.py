@@ -38,13 +38,13 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.sources import choose_split, open_splits
     from verifier.evaluation.outcomes import gather_outcomes
     from verifier.evaluation.report import write_report
-    from verifier.evaluation.scored import check_outcomes, read_scored
+    from verifier.evaluation.scored_file import check_outcomes, read_scored
     from verifier.evaluation.summary import show_summary, summarize
 
     source = choose_split(open_splits(config.data_path), "train")
     config.output_dir.mkdir(parents=True, exist_ok=True)
     if config.model_path:
-        from verifier.inference.offline import score_file
+        from verifier.inference.score_file import score_file
         from verifier.runtime.ranks import join_ranks
 
         check_outcomes(source, config)

@@ -27,7 +27,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _score(config: ScoreConfig) -> None:
-    from verifier.inference.offline import score_file
+    from verifier.inference.score_file import score_file
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:

@@ -9,11 +9,11 @@ def main(args: list[str] | None = None) -> None:
 
 
 def search(config: SearchConfig) -> None:
-    from verifier.generation import searching
+    from verifier.generation import search_job
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
-        searching.search(config, ranks)
+        search_job.search(config, ranks)
 
 
 if __name__ == "__main__":

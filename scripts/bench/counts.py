@@ -9,9 +9,9 @@ import torch
 
 from bench.measure import timed
 from bench.workloads import Row, load
-from verifier.data.dealing import Budget, deal
+from verifier.data.dataset import RollOuts
+from verifier.data.load_balance import Budget, assign
 from verifier.data.packing import pack
-from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import Sampler
 from verifier.runtime.console import show_table
 
@@ -37,13 +37,15 @@ def count_work(data: RollOuts, shrink: int) -> None:
         )
         for step in range(1, 21):
             chosen = sampler.batch(step)
-            hands = deal(data, chosen[:, None], ranks, budget)
-            trees = [[pack([data.sequence(i) for i in batch.ravel()]).positions for batch in hand] for hand in hands]
-            loads = np.array([sum(map(flops, hand)) for hand in trees])
+            by_rank = assign(data, chosen[:, None], ranks, budget)
+            trees = [
+                [pack([data.sequence(i) for i in batch.ravel()]).positions for batch in batches] for batches in by_rank
+            ]
+            loads = np.array([sum(map(flops, batches)) for batches in trees])
             excess.append(loads.max() / loads.mean() - 1)
             work.append(loads.sum() / batch_size)
             tokens, unshared = (
-                tokens + sum(len(x) for hand in trees for x in hand),
+                tokens + sum(len(x) for batches in trees for x in batches),
                 unshared + data.lengths(chosen).sum(),
             )
         busiest = f"{np.mean(excess):.1%} ({max(excess):.1%})"

@@ -10,8 +10,8 @@ import torch
 
 from bench.baselines import Baseline, RollOut
 from bench.measure import Contender, product_rate, race, timed
+from verifier.data.dataset import RollOuts
 from verifier.data.packing import pack
-from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import Sampler
 from verifier.inference.config import Precision
 from verifier.inference.encoder import Encoded
@@ -21,7 +21,7 @@ from verifier.models.storage import load_model
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log
 from verifier.runtime.ranks import Ranks
-from verifier.training.batches import Batcher, step_batches
+from verifier.training.collate import Collator, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
 
@@ -73,13 +73,13 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
 
 def _tree_step(learner: Learner, data: RollOuts, losses: dict[int, float], tolerance: float) -> Contender:
     """`losses` holds what other settings gave at each step, which these must give too."""
-    batcher = Batcher(data, learner.config, learner.budget, learner.ranks)
-    micro_batches = step_batches(batcher)
+    collator = Collator(data, learner.config, learner.budget, learner.ranks)
+    micro_batches = step_batches(collator)
 
     def step(number: int) -> float:
         if not number:
             return (
-                learner.step(1, [batcher.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
+                learner.step(1, [collator.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
             )
         loss = learner.step(number, micro_batches(number)).loss
         np.testing.assert_allclose(loss, losses.setdefault(number, loss), atol=tolerance, rtol=0)

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from verifier.data.columns import Columns
+from verifier.data.dataset import RollOuts, load_roll_outs
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import RollOuts, load_roll_outs
 from verifier.data.sources import open_splits
 from verifier.data.token_table import open_token_table
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests import makers
 from tests.data.test_loading import load
-from verifier.data.dealing import Budget, deal
+from verifier.data.load_balance import Budget, assign
 from verifier.data.packing import pack
 from verifier.data.sampler import PairSampler, Sampler
 
@@ -68,7 +68,7 @@ def test_a_tree_holds_each_distinct_prefix_once(seed):
 def test_a_deal_holds_the_batch_and_keeps_to_the_budget(tokens_file, ranks, budget):
     data = load(tokens_file)
     chosen = np.random.default_rng(0).choice(data.selected, 40)
-    batches = [batch.ravel() for hand in deal(data, chosen[:, None], ranks, budget) for batch in hand]
+    batches = [batch.ravel() for batches in assign(data, chosen[:, None], ranks, budget) for batch in batches]
     assert Counter(np.concatenate(batches).tolist()) == Counter(chosen.tolist())
     for batch in batches:
         tokens = len(pack([data.sequence(roll_out) for roll_out in batch]).tokens)
@@ -79,8 +79,8 @@ def test_a_deal_holds_the_batch_and_keeps_to_the_budget(tokens_file, ranks, budg
 def test_ranks_are_balanced_by_work_and_not_by_count(tmp_path):
     rows = [{"roll_in_ids": [[i]], "roll_outs_ids": [[9] * n], "labels": [1]} for i, n in enumerate([99, *[9] * 10])]
     data = load(makers.write_jsonl(tmp_path / "d.jsonl", rows))
-    hands = deal(data, data.selected[:, None], 2, Budget(1000))
-    assert [sum(data.lengths(batch.ravel()).sum() for batch in hand) for hand in hands] == [100, 100]
+    by_rank = assign(data, data.selected[:, None], 2, Budget(1000))
+    assert [sum(data.lengths(batch.ravel()).sum() for batch in batches) for batches in by_rank] == [100, 100]
 
 
 def test_a_small_group_is_the_nested_roll_ins_of_one_trace(tmp_path):

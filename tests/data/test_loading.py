@@ -8,8 +8,8 @@ import pytest
 from tests import makers
 from verifier.data import sources, token_table
 from verifier.data.columns import Columns
+from verifier.data.dataset import load_roll_outs
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import load_roll_outs
 from verifier.data.sources import open_splits
 from verifier.data.token_table import open_token_table
 from verifier.runtime.errors import UserError

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import makers
-from verifier.data.content import as_content
+from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
 from verifier.runtime.errors import UserError
 

@@ -5,14 +5,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests import makers
-from verifier.generation import server_policy, sorting
+from verifier.generation import demo_task
+from verifier.generation.policies import server as server_policy
 
 
 @pytest.fixture(scope="session")
 def sorter(tmp_path_factory):
     """The demo's policy, and a few of its problems."""
-    folder, problems = tmp_path_factory.mktemp("sorter"), sorting.make_problems(0)
-    sorting.make_policy(folder / "policy", problems[100:], seed=0, accuracy=0.3)
+    folder, problems = tmp_path_factory.mktemp("sorter"), demo_task.make_problems(0)
+    demo_task.make_policy(folder / "policy", problems[100:], seed=0, accuracy=0.3)
     data = makers.write_jsonl(folder / "problems.jsonl", problems[:12])
     return {"policy": folder / "policy", "data_path": data, "grader": "exact", "temperature": 1.0, "max_length": 17}
 

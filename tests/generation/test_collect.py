@@ -11,8 +11,9 @@ import transformers
 
 from tests import launch, makers
 from tests.makers import read_jsonl
-from verifier.generation import collection, server_policy
-from verifier.generation.collection import cut_points
+from verifier.generation import collect_job
+from verifier.generation.collect_job import cut_points
+from verifier.generation.policies import server as server_policy
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_a_grader_that_hangs_or_raises_gives_no_label(settings, tmp_path, capsys
 
 def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings, tmp_path, monkeypatch):
     expected = collect(**settings | {"output_path": tmp_path / "whole.jsonl"})
-    solve, solved = collection.Collector.solve, []
+    solve, solved = collect_job.Collector.solve, []
 
     def failing(self, problems):
         if len(solved) == 4:
@@ -91,7 +92,7 @@ def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings,
         solved.extend(problem.number for problem in problems)
         return solve(self, problems)
 
-    monkeypatch.setattr(collection.Collector, "solve", failing)
+    monkeypatch.setattr(collect_job.Collector, "solve", failing)
     for _ in range(2):
         with pytest.raises(SystemExit):
             collect(**settings)

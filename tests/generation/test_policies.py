@@ -6,9 +6,9 @@ import transformers
 from tests import makers
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
-from verifier.generation.local_policy import sample
-from verifier.generation.policies import open_policy
-from verifier.generation.policy import Continuation, Request
+from verifier.generation.policies.base import Continuation, Request
+from verifier.generation.policies.loading import open_policy
+from verifier.generation.policies.local import sample
 from verifier.runtime.errors import RunError, UserError
 
 REPLY = makers.tokenizer().encode("é 42<end>")

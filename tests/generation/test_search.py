@@ -6,7 +6,7 @@ from tests import launch, makers
 from verifier import Score, Scorer
 from verifier.generation.beam_search import beam_search, stopping_point
 from verifier.generation.config import SearchConfig
-from verifier.generation.policy import Continuation
+from verifier.generation.policies.base import Continuation
 from verifier.generation.problems import Problem
 
 

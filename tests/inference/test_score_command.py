@@ -12,7 +12,7 @@ from tests import launch, makers
 from tests.makers import read_jsonl, write_jsonl
 from verifier import Scorer
 from verifier.data.prompt_format import PromptFormat
-from verifier.inference import offline
+from verifier.inference import score_file
 
 ROWS = [
     {"id": i, "prompt": f"q{i // 3}", "completion": "x" * (i % 7), "more": {"a": [i]}, "truncated": "no"}
@@ -61,7 +61,7 @@ def test_two_ranks_under_torchrun_write_the_same_file(settings, tmp_path):
 
 
 def die_at_the_third_chunk(**settings):
-    done, score_chunk = [], offline.Job.score
+    done, score_chunk = [], score_file.Job.score
 
     def counted(job, chunk):
         if len(done) == 2:
@@ -69,7 +69,7 @@ def die_at_the_third_chunk(**settings):
         done.append(chunk)
         return score_chunk(job, chunk)
 
-    offline.Job.score = counted
+    score_file.Job.score = counted
     launch.command("score", **settings)
 
 
@@ -78,8 +78,8 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
     expected = score(**settings | changes | {"output_path": tmp_path / "whole.jsonl"})
     assert launch.Forked(1, die_at_the_third_chunk, **settings).wait() == [-9]
     assert not settings["output_path"].exists()
-    seen, score_chunk = [], offline.Job.score
-    monkeypatch.setattr(offline.Job, "score", lambda job, chunk: seen.extend(chunk) or score_chunk(job, chunk))
+    seen, score_chunk = [], score_file.Job.score
+    monkeypatch.setattr(score_file.Job, "score", lambda job, chunk: seen.extend(chunk) or score_chunk(job, chunk))
     assert score(**settings | changes) == expected
     assert len(seen) == rescored
 
@@ -95,7 +95,7 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
 def test_a_bad_last_row_is_refused_before_any_scoring(settings, tmp_path, capsys, monkeypatch, last, changes, message):
     write_jsonl(settings["data_path"], [*ROWS, ROWS[0] | last])
     (output := tmp_path / "old.parquet").write_text("earlier work")
-    monkeypatch.setattr(offline.Job, "score", None)
+    monkeypatch.setattr(score_file.Job, "score", None)
     with pytest.raises(SystemExit, match="2"):
         score(**settings | changes | {"output_path": output})
     assert message in capsys.readouterr().err

@@ -17,9 +17,9 @@ import pytest
 from tests import launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
-from verifier.inference.batching import RequestBatcher
 from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
+from verifier.inference.request_batcher import RequestBatcher
 from verifier.runtime.errors import RunError
 
 GOOD = {"prompts": ["q"], "completions": ["a"]}

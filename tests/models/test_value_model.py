@@ -8,10 +8,10 @@ import transformers
 from tests import makers
 from verifier.data.packing import pack
 from verifier.models.exactness import check_length
-from verifier.models.objectives import log_odds
 from verifier.models.storage import load_model, save_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.models.values import log_odds
 from verifier.runtime.errors import UserError
 
 

@@ -6,13 +6,13 @@ import torch
 
 from tests import launch, makers
 from tests.data.test_loading import load
-from verifier.data.dealing import Budget
+from verifier.data.load_balance import Budget
 from verifier.models.storage import load_model
 from verifier.runtime.ranks import join_ranks
-from verifier.training.batches import Batcher, step_batches
+from verifier.training.collate import Collator, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
-from verifier.training.parallel import whole
+from verifier.training.parallel import full_tensor
 
 UNEVEN = [
     {"roll_in_ids": [[10 + i]], "roll_outs_ids": [[7] * n], "labels": [i % 3]} for i, n in enumerate([2, 2, 2, 200])
@@ -34,7 +34,7 @@ CASES = [
 
 
 def gradients(model):
-    return {name: whole(parameter.grad).cpu() for name, parameter in model.named_parameters()}
+    return {name: full_tensor(parameter.grad).cpu() for name, parameter in model.named_parameters()}
 
 
 def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
@@ -50,7 +50,7 @@ def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
                 total_batch_size=len(data), p_dropout=0, num_labels=plain.config.num_labels, **settings
             )
             learner = Learner(load_model(folder), config, ranks)
-            loss = ranks.sum(learner.accumulate(1, step_batches(Batcher(data, config, budget, ranks))(1)))[0]
+            loss = ranks.sum(learner.accumulate(1, step_batches(Collator(data, config, budget, ranks))(1)))[0]
             assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
             assert makers.relative_error(gradients(learner.model), gradients(plain)) < tolerance
 
@@ -89,6 +89,6 @@ def test_a_pair_is_read_at_its_real_last_tokens(value_model, tmp_path, tokens):
     config = TrainConfig(total_batch_size=8, p_dropout=0, train_bt_model=True)
     with join_ranks() as ranks:
         learner = Learner(load_model(value_model), config, ranks)
-        batcher = Batcher(load(makers.write_jsonl(tmp_path / "d.jsonl", rows)), config, Budget(tokens), ranks)
-        assert np.isclose(learner.accumulate(1, step_batches(batcher)(1))[0].item(), expected.item(), rtol=1e-5)
+        collator = Collator(load(makers.write_jsonl(tmp_path / "d.jsonl", rows)), config, Budget(tokens), ranks)
+        assert np.isclose(learner.accumulate(1, step_batches(collator)(1))[0].item(), expected.item(), rtol=1e-5)
     assert makers.relative_error(gradients(learner.model), gradients(plain)) < 1e-5

@@ -9,7 +9,7 @@ from verifier.models import attention
 from verifier.models.next_token import CHUNK
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
-from verifier.models.value_model import Kept
+from verifier.models.value_model import RecomputePlan
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
@@ -59,7 +59,7 @@ def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch,
     model.checkpoint_layers()
     attend, calls, counts, gradients = attention.blockwise_attention, [], [], []
     monkeypatch.setattr(attention, "blockwise_attention", lambda *args: calls.append(1) or attend(*args))
-    for model.kept in (Kept(3, 3), Kept(0, 0), Kept(0, 2), Kept(1, 3)):
+    for model.kept in (RecomputePlan(3, 3), RecomputePlan(0, 0), RecomputePlan(0, 2), RecomputePlan(1, 3)):
         calls.clear()
         gradients.append(torch.autograd.grad(model(TREE, np.arange(9, 99)).logits.sum(), list(model.parameters())))
         counts.append(len(calls))

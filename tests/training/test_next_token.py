@@ -10,11 +10,11 @@ from tests import launch, makers
 from tests.data.test_loading import load
 from tests.launch import column, weights
 from tests.training.test_gradients import OVERLAPPING, UNEVEN, gradients
-from verifier.data.dealing import Budget
+from verifier.data.load_balance import Budget
 from verifier.models import next_token
 from verifier.models.storage import load_lm_head, load_model
 from verifier.runtime.ranks import join_ranks
-from verifier.training.batches import Batcher, step_batches
+from verifier.training.collate import Collator, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
 
@@ -40,7 +40,7 @@ def check_gradients(folder, paths, tolerance=1e-5, **settings):
 
             config = TrainConfig(total_batch_size=len(triples), p_dropout=0, lm_loss_weight=0.3, **settings)
             learner = Learner(model, config, ranks)
-            losses = ranks.sum(learner.accumulate(1, step_batches(Batcher(load(path), config, Budget(100), ranks))(1)))
+            losses = ranks.sum(learner.accumulate(1, step_batches(Collator(load(path), config, Budget(100), ranks))(1)))
             assert losses.tolist() == pytest.approx(expected.tolist(), rel=tolerance)
             assert makers.relative_error(gradients(model), gradients(plain)) < tolerance
     next_token.CHUNK = before

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests import launch, makers
 from tests.launch import column, weights
-from verifier.models.value_model import Kept
+from verifier.models.value_model import RecomputePlan
 from verifier.training.config import TrainConfig
 from verifier.training.memory import Memory
 from verifier.training.schedule import learning_rate
@@ -120,7 +120,7 @@ def test_attention_dropout_applies(train, tmp_path):
 def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
-    monkeypatch.setattr(Memory, "to_keep", lambda _, tree: Kept(len(tree) % 2, len(tree) % 3))
+    monkeypatch.setattr(Memory, "to_keep", lambda _, tree: RecomputePlan(len(tree) % 2, len(tree) % 3))
     options = {
         "compile": True,
         "eval_every": 0,
@@ -139,7 +139,7 @@ def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled):
-    monkeypatch.setattr(Memory, "to_keep", lambda *_: Kept(0, 1))
+    monkeypatch.setattr(Memory, "to_keep", lambda *_: RecomputePlan(0, 1))
     exact, fast = train(precision="fp32"), train(output_dir=tmp_path / "fast", compile=compiled)
     assert column(fast, "train/loss") == pytest.approx(column(exact, "train/loss"), rel=0.02)
 

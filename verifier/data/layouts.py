@@ -11,7 +11,8 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.content import CORRECT, Content, as_content, as_label
+from verifier.data.labels import CORRECT, as_label
+from verifier.data.messages import Content, as_content
 from verifier.data.readers import CsvRow, Row
 from verifier.runtime.errors import UserError
 

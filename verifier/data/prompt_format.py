@@ -15,7 +15,7 @@ import xxhash
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from verifier.data.content import Content, Messages
+from verifier.data.messages import Content, Messages
 from verifier.data.probes import PROBES
 from verifier.runtime.errors import UserError
 

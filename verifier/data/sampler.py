@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from verifier.data.content import CORRECT
+from verifier.data.labels import CORRECT
 from verifier.runtime.errors import UserError
 
 

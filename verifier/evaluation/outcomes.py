@@ -7,11 +7,11 @@ from itertools import islice
 
 import numpy as np
 
-from verifier.data.content import UNFINISHED, success
+from verifier.data.labels import UNFINISHED, success
 from verifier.evaluation import answers
-from verifier.evaluation.ballots import Ballots
+from verifier.evaluation.answer_groups import AnswerGroups
 from verifier.evaluation.metrics import by_problem, logit
-from verifier.evaluation.scored import ScoredRollOut
+from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure, Workers
@@ -48,11 +48,11 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
     entries, found, token_scores, units = [], [], [], set()
     numbered = enumerate(roll_outs)
     with Workers(answers.TIME_LIMIT, answers.warm_up) as workers, progress(None, every=10) as report:
-        ballots = Ballots(workers)
+        answer_groups = AnswerGroups(workers)
         while batch := list(islice(numbered, 512)):
             kept = _labelled([(order, item) for order, item in batch if item.value is not None], workers, counts)
             counts["without_value"] += sum(item.value is None for _, item in batch)
-            found += ballots.extract(
+            found += answer_groups.extract(
                 [item.text if item.finished and item.label != UNFINISHED else None for _, item in kept]
             )
             for order, item in kept:
@@ -71,8 +71,10 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
 
         orders, problems, values, labels, lengths = map(np.array, zip(*entries, strict=True))
         groups, numbers = by_problem(problems), np.empty(len(entries), int)
-        numbers[np.concatenate(groups)] = np.concatenate(ballots.number([[found[i] for i in own] for own in groups]))
-    counts["answer_failures"] = ballots.failures
+        numbers[np.concatenate(groups)] = np.concatenate(
+            answer_groups.number([[found[i] for i in own] for own in groups])
+        )
+    counts["answer_failures"] = answer_groups.failures
     complete = token_scores if len(token_scores) == len(entries) else None
     return Outcomes(orders, problems, values, labels, lengths, numbers, complete, units.pop(), counts)
 

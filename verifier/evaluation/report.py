@@ -10,7 +10,7 @@ import jinja2
 import numpy as np
 
 from verifier.evaluation.outcomes import Outcomes
-from verifier.evaluation.scored import ScoredRollOut, as_text
+from verifier.evaluation.scored_file import ScoredRollOut, as_text
 from verifier.evaluation.summary import METHODS, with_interval
 from verifier.runtime.files import atomic
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from verifier.generation.config import SearchConfig
-from verifier.generation.policy import Policy, Request
+from verifier.generation.policies.base import Policy, Request
 from verifier.generation.problems import Problem
-from verifier.inference.scores import Scoring
+from verifier.inference.base import Scoring
 
 
 class Beam(NamedTuple):

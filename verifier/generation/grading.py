@@ -7,7 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from verifier.data.content import UNFINISHED, as_label
+from verifier.data.labels import UNFINISHED, as_label
 from verifier.evaluation import answers
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.workers import Failure, Workers

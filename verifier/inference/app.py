@@ -16,12 +16,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.inference.batching import RequestBatcher, count_tokens
+from verifier.inference.base import Score, as_triples
 from verifier.inference.config import ServeConfig
 from verifier.inference.engine import default_device, load_engine
 from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_triples
+from verifier.inference.request_batcher import RequestBatcher, count_tokens
 from verifier.inference.scorer import Scorer
-from verifier.inference.scores import Score, as_triples
 from verifier.models.folders import find_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
-from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
+from verifier.inference.base import Finished, Items, Score, Scoring, as_triples
 from verifier.runtime.errors import RunError, UserError
 
 _ITEMS_A_REQUEST = 256

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from verifier.data.content import as_content
 from verifier.data.layouts import located
+from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat, render, tokenize
 from verifier.inference.config import Overlong
 from verifier.runtime.errors import UserError

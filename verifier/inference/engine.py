@@ -11,16 +11,16 @@ from torch import Tensor
 
 from verifier.data.packing import common_prefix, pack, prefix_order
 from verifier.data.prompt_format import PromptFormat
+from verifier.inference.base import Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.prefix_cache import PrefixCache
-from verifier.inference.scores import Score
 from verifier.models.exactness import check_length, exact_length
 from verifier.models.folders import find_model, validation_of
-from verifier.models.objectives import log_odds, tempered
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.models.values import log_odds, tempered
 from verifier.runtime.errors import RunError, UserError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.inference.scores import as_triples
+from verifier.inference.base import as_triples
 from verifier.runtime.errors import UserError
 
 Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
+from verifier.inference.base import Finished, Items, Score, Scoring, as_triples
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, load_engine
-from verifier.inference.scores import Finished, Items, Score, Scoring, as_triples
 from verifier.runtime.errors import UserError
 
 

@@ -28,7 +28,7 @@ class Output(NamedTuple):
     next_token_loss: Tensor
 
 
-class Kept(NamedTuple):
+class RecomputePlan(NamedTuple):
     """Under `checkpoint_layers`, how many of the last layers keep something for the backward pass all the same."""
 
     layers: int = 0
@@ -53,7 +53,7 @@ class ValueModel(nn.Module):
         self.compute_dtype = torch.float32
         self.lm_head: nn.Linear | None = None
         """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
-        self.kept = Kept()
+        self.kept = RecomputePlan()
         self._known_layers = backbone.config.model_type in _PRE_NORM_FAMILIES
         if self._known_layers:
             self.layers[-1].forward = partial(_narrow_last_layer, self.layers[-1])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from verifier.inference.scores import Scoring
+from verifier.inference.base import Scoring
 from verifier.runtime.errors import RunError, UserError
 
 Verifier = str | Path | Scoring

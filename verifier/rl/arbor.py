@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verifier.inference.scores import Finished
+from verifier.inference.base import Finished
 from verifier.rl._shared import Verifier, connect, rewards
 
 

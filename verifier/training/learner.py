@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from verifier.data.dealing import Budget
-from verifier.models.objectives import bradley_terry_losses, outcome_losses
+from verifier.data.load_balance import Budget
 from verifier.models.value_model import ValueModel
+from verifier.models.values import bradley_terry_losses, outcome_losses
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
-from verifier.training.batches import MicroBatch
+from verifier.training.collate import MicroBatch
 from verifier.training.config import TrainConfig
 from verifier.training.lora import add_adapters, merged
 from verifier.training.memory import default_micro_batch_tokens, estimate_memory
-from verifier.training.parallel import accumulating, distribute, whole
+from verifier.training.parallel import accumulating, distribute, full_tensor
 from verifier.training.schedule import learning_rate
 
 MAX_SKIPPED_IN_A_ROW = 5
@@ -80,7 +80,7 @@ class Learner:
         sums = self.ranks.sum(torch.cat([losses.double(), batches[0].tree.to_device(counts)]))
         loss, lm_loss, tokens, unshared = sums.tolist()  # The step's one wait for the device.
         result = StepResult(
-            loss, lm_loss, float(whole(norm)), learning_rate(step, self.config), int(tokens), int(unshared)
+            loss, lm_loss, float(full_tensor(norm)), learning_rate(step, self.config), int(tokens), int(unshared)
         )
         if result.finite:
             for group in self.optimizer.param_groups:
@@ -110,7 +110,7 @@ class Learner:
 
     def weights(self) -> dict[str, Tensor]:
         """On rank 0 the whole model, on the CPU, as a model folder holds it. Every rank must call it."""
-        gathered = ((name, whole(weight)) for name, weight in self.model.state_dict().items())
+        gathered = ((name, full_tensor(weight)) for name, weight in self.model.state_dict().items())
         return merged({name: weight.cpu() for name, weight in gathered if self.ranks.first})
 
     def resume_tensors(self) -> dict[str, Tensor]:

@@ -6,11 +6,11 @@ import time
 from dataclasses import replace
 from datetime import timedelta
 
-from verifier.data.content import success
+from verifier.data.labels import success
 from verifier.models.folders import validation_of
 from verifier.runtime.console import log, progress
 from verifier.runtime.ranks import Ranks, join_ranks
-from verifier.training.batches import Batcher, prefetch, step_batches
+from verifier.training.collate import Collator, prefetch, step_batches
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner, StepResult
 from verifier.training.run_folder import RunFolder, check_is_run_folder, finished_unsaved
@@ -34,9 +34,9 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         log.info("The run in %s is already finished", config.run_folder)
         return
     learner = build_learner(inputs, ranks)
-    batches = step_batches(Batcher(inputs.train, config, learner.budget, ranks))
+    batches = step_batches(Collator(inputs.train, config, learner.budget, ranks))
     outcome_only = replace(config, lm_loss_weight=0)  # Validation has no next-token loss.
-    validation = inputs.validation and Batcher(inputs.validation, outcome_only, learner.budget, ranks)
+    validation = inputs.validation and Collator(inputs.validation, outcome_only, learner.budget, ranks)
 
     def evaluate(step: int) -> dict[str, float]:
         return (

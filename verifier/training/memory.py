@@ -9,7 +9,7 @@ from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
 from verifier.models.next_token import CHUNK
 from verifier.models.tree import Tree
-from verifier.models.value_model import Kept, ValueModel
+from verifier.models.value_model import RecomputePlan, ValueModel
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
@@ -34,14 +34,14 @@ class Memory:
     gathered: float
     """What one layer keeps of each key that the GPU kernel gathers."""
 
-    def to_keep(self, tree: Tree) -> Kept:
+    def to_keep(self, tree: Tree) -> RecomputePlan:
         """Attention in as many layers as there is room for, and then whole layers."""
         spare = self.allowance - len(tree) * self.floor
         if spare <= 0 or math.isinf(self.kept):
-            return Kept()
+            return RecomputePlan()
         attention = len(tree) * self.attention + (len(tree.varlen.key_index) * self.gathered if self.gathered else 0)
         whole = (spare - self.layers * attention) // (len(tree) * (self.kept - self.attention))
-        return Kept(int(max(0, min(self.layers, whole))), int(min(self.layers, spare // attention)))
+        return RecomputePlan(int(max(0, min(self.layers, whole))), int(min(self.layers, spare // attention)))
 
 
 def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Memory:

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from verifier.models.value_model import ValueModel
 from verifier.runtime.ranks import Ranks
-from verifier.training.batches import idle_batch
+from verifier.training.collate import idle_batch
 from verifier.training.config import TrainConfig
 
 
@@ -37,7 +37,7 @@ def accumulating(module: nn.Module, last: bool) -> AbstractContextManager[object
     return module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor that may be split. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import RollOuts
 from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, weights_fingerprint
 from verifier.models.storage import load_config, load_head, load_lm_head, load_model
@@ -16,10 +16,10 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
-from verifier.training.changes import check_changes
 from verifier.training.checkpoints import RunState
 from verifier.training.config import TrainConfig
 from verifier.training.learner import Learner
+from verifier.training.resume_checks import check_changes
 from verifier.training.splits import load_splits
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from verifier.data.dataset import RollOuts, load_roll_outs
 from verifier.data.layouts import located
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.roll_outs import RollOuts, load_roll_outs
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.token_table import open_token_table
 from verifier.runtime.console import log

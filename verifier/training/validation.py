@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from verifier.data.content import success
+from verifier.data.labels import success
 from verifier.evaluation import metrics
-from verifier.models.objectives import log_odds, outcome_losses
 from verifier.models.value_model import ValueModel
+from verifier.models.values import log_odds, outcome_losses
 from verifier.runtime.console import log, show_table
-from verifier.training.batches import Batcher, prefetch
+from verifier.training.collate import Collator, prefetch
 
 
 class Scored(NamedTuple):
@@ -20,9 +20,9 @@ class Scored(NamedTuple):
     scores: np.ndarray
 
 
-def validate(model: ValueModel, batcher: Batcher, step: int) -> dict[str, float]:
+def validate(model: ValueModel, collator: Collator, step: int) -> dict[str, float]:
     """The `val/` figures, on rank 0, which also prints them."""
-    parts = batcher.ranks.gather(_score_own(model, batcher))
+    parts = collator.ranks.gather(_score_own(model, collator))
     if not parts:
         return {}
     scored = sorted((item for part in parts for item in part), key=lambda item: item.roll_out)
@@ -31,19 +31,19 @@ def validate(model: ValueModel, batcher: Batcher, step: int) -> dict[str, float]
         return {"val/n_rollouts": len(scored)}
 
     ids, scores = [item.roll_out for item in scored], [item.scores for item in scored]
-    targets, problems = success(batcher.data.index["label"][ids]), batcher.data.index["problem"][ids]
+    targets, problems = success(collator.data.index["label"][ids]), collator.data.index["problem"][ids]
     last, correct = np.array([row[-1] for row in scores]), targets >= 0.5
     within = metrics.aurocs_within(last, correct, problems)
-    losses = _pair_losses(last, correct, problems) if batcher.config.train_bt_model else [x.loss for x in scored]
+    losses = _pair_losses(last, correct, problems) if collator.config.train_bt_model else [x.loss for x in scored]
     figures = {
         "loss": float(np.mean(losses)) if losses else None,
         "n_rollouts": len(scored),
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
         "auroc_last": metrics.auroc(last, correct),
         "auroc_within": float(np.mean(within)) if within else None,
-        "temperature": None if batcher.config.train_bt_model else metrics.fit_temperature(scores, targets),
+        "temperature": None if collator.config.train_bt_model else metrics.fit_temperature(scores, targets),
     }
-    buckets = metrics.by_position(scores, targets, batcher.config.eval_buckets)
+    buckets = metrics.by_position(scores, targets, collator.config.eval_buckets)
     _show(step, figures, buckets, len(within))
     for bucket in buckets:
         figures |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
@@ -51,10 +51,10 @@ def validate(model: ValueModel, batcher: Batcher, step: int) -> dict[str, float]
 
 
 @torch.no_grad()
-def _score_own(model: ValueModel, batcher: Batcher) -> list[Scored]:
+def _score_own(model: ValueModel, collator: Collator) -> list[Scored]:
     model.eval()
     scored = []
-    for batch in prefetch(batcher.micro_batch, batcher.hand(batcher.data.selected[:, None])):
+    for batch in prefetch(collator.micro_batch, collator.rank_batches(collator.data.selected[:, None])):
         logits = model(batch.tree, batch.read).logits
         losses = outcome_losses(logits, batch.tree.to_device(batch.labels)).cpu().numpy()
         scores = log_odds(logits).cpu().numpy()

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.content import success
+from verifier.data.labels import success
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import check_output_path, write_rows
 from verifier.evaluation import selection
-from verifier.evaluation.ballots import Ballots
+from verifier.evaluation.answer_groups import AnswerGroups
 from verifier.evaluation.summary import with_interval
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
 from verifier.generation.grading import Grader
-from verifier.generation.policies import open_policy
-from verifier.generation.policy import Policy, Request
+from verifier.generation.policies.base import Policy, Request
+from verifier.generation.policies.loading import open_policy
 from verifier.generation.problems import Problem, read_problems, work_through
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import load_engine
@@ -90,10 +90,10 @@ class Searcher:
             for beam, text in zip(own, own_texts, strict=True)
         ]
         labels = iter(self.grader.grade(whole)) if problems[0].answer is not None else None
-        ballots, replies = Ballots(self.grader.workers), [text for text, _ in whole]
+        answer_groups, replies = AnswerGroups(self.grader.workers), [text for text, _ in whole]
         exact = self.config.grader == "exact"
-        found = iter([text and text.strip() for text in replies] if exact else ballots.extract(replies))
-        numbers = ballots.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
+        found = iter([text and text.strip() for text in replies] if exact else answer_groups.extract(replies))
+        numbers = answer_groups.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
         return [
             Graded(own, own_texts, [next(labels) for _ in own] if labels else None, answers)
             for own, own_texts, answers in zip(beams, texts, numbers, strict=True)

@@ -1,4 +1,4 @@
-"""The three forms of a prompt or a completion (text, messages, token ids) and the forms of a label."""
+"""The three forms of a prompt or a completion: text, messages and token ids."""
 
 import reprlib
 from typing import Any
@@ -9,13 +9,6 @@ from verifier.runtime.errors import UserError
 
 Messages = list[dict[str, Any]]
 Content = str | Messages | np.ndarray
-
-INCORRECT, CORRECT, UNFINISHED = 0, 1, 2
-_LABEL_WORDS = {
-    **dict.fromkeys(["incorrect", "false", "no", "wrong"], INCORRECT),
-    **dict.fromkeys(["correct", "true", "yes"], CORRECT),
-    **dict.fromkeys(["unfinished", "incomplete"], UNFINISHED),
-}
 
 
 def as_content(value: Any) -> Content:
@@ -36,24 +29,6 @@ def as_content(value: Any) -> Content:
                 raise UserError(f"token id {min(value) if min(value) < 0 else max(value)} is outside the vocabulary")
             return np.array(value, np.int32)
     raise UserError(f"expected text, messages or token ids, and found {reprlib.repr(value)}")
-
-
-def as_label(value: Any) -> float:
-    """0, 1, 2 or a fraction, from a number, a boolean or a word in any letter case."""
-    try:
-        label = float(_LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        label = np.nan
-    if not (0 <= label <= 1 or label == UNFINISHED):
-        raise UserError(
-            f"label {reprlib.repr(value)} is not 0 (incorrect), 1 (correct), 2 (unfinished), a boolean or a fraction"
-        )
-    return label
-
-
-def success(labels: np.ndarray) -> np.ndarray:
-    """What the value should be. Unfinished counts as failure."""
-    return np.where(labels == UNFINISHED, 0, labels)
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from verifier.data.content import success
-from verifier.data.dealing import Budget, deal
+from verifier.data.dataset import RollOuts
+from verifier.data.labels import success
+from verifier.data.load_balance import Budget, assign
 from verifier.data.packing import Packed, pack
-from verifier.data.roll_outs import RollOuts
 from verifier.data.sampler import PairSampler, Sampler
 from verifier.models.next_token import NextTokens
 from verifier.models.tree import Tree
@@ -38,20 +38,20 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Batcher:
-    """Deals roll-outs to the ranks, and packs this rank's."""
+class Collator:
+    """Assigns roll-outs to the ranks, and packs this rank's."""
 
     data: RollOuts
     config: TrainConfig
     budget: Budget
     ranks: Ranks
 
-    def hand(self, items: np.ndarray) -> list[np.ndarray]:
+    def rank_batches(self, items: np.ndarray) -> list[np.ndarray]:
         """The items of each of this rank's micro-batches. An empty one stands where the rank must join in idly."""
-        hands = deal(self.data, items, self.ranks.size, self.budget)
-        hand = hands[self.ranks.rank]
-        passes = max(map(len, hands)) if self.config.sharding == "fsdp" else 1
-        return hand + [items[:0]] * (passes - len(hand))
+        by_rank = assign(self.data, items, self.ranks.size, self.budget)
+        batches = by_rank[self.ranks.rank]
+        passes = max(map(len, by_rank)) if self.config.sharding == "fsdp" else 1
+        return batches + [items[:0]] * (passes - len(batches))
 
     def micro_batch(self, items: np.ndarray) -> MicroBatch:
         """Single roll-outs are read at every token after the roll-in, and pairs at their last tokens."""
@@ -94,16 +94,16 @@ def idle_batch(config: TrainConfig, ranks: Ranks) -> MicroBatch:
     return MicroBatch(tree, np.arange(2), zeros, zeros, nothing, nothing, 0, next_tokens)
 
 
-def step_batches(batcher: Batcher) -> Callable[[int], list[MicroBatch]]:
+def step_batches(collator: Collator) -> Callable[[int], list[MicroBatch]]:
     """The function from a step to this rank's micro-batches."""
-    data, config = batcher.data, batcher.config
+    data, config = collator.data, collator.config
     problems, labels = data.index["problem"][data.selected], data.index["label"][data.selected]
     settings = config.total_batch_size, config.small_group_size, config.seed
     sampler = PairSampler(problems, labels, *settings) if config.train_bt_model else Sampler(problems, *settings)
 
     def make(step: int) -> list[MicroBatch]:
         chosen = data.selected[sampler.batch(step)]
-        return [batcher.micro_batch(items) for items in batcher.hand(chosen.reshape(len(chosen), -1))]
+        return [collator.micro_batch(items) for items in collator.rank_batches(chosen.reshape(len(chosen), -1))]
 
     return make
 

@@ -10,7 +10,7 @@ from verifier.evaluation.selection import NO_ANSWER
 from verifier.runtime.workers import Failure, Workers
 
 
-class Ballots:
+class AnswerGroups:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self.failures = 0

@@ -6,9 +6,9 @@ import torch
 
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
-from verifier.generation.local_policy import LocalPolicy
-from verifier.generation.policy import Policy
-from verifier.generation.server_policy import Server, ServerPolicy
+from verifier.generation.policies.base import Policy
+from verifier.generation.policies.local import LocalPolicy
+from verifier.generation.policies.server import Server, ServerPolicy
 from verifier.models.folders import find_model
 from verifier.runtime.errors import UserError
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from verifier.inference.base import Score
 from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
-from verifier.inference.scores import Score
 
 LINGER = 0.008
 """Seconds to wait for the rest of a burst of requests."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from verifier.data.content import UNFINISHED
+from verifier.data.labels import UNFINISHED
 from verifier.data.layouts import check_parallel, located, read_labels
 from verifier.data.packing import common_prefix
 from verifier.data.token_table import TokenTable, cached

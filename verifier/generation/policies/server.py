@@ -17,7 +17,7 @@ import tenacity
 from verifier.data.probes import PROBES
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
-from verifier.generation.policy import Continuation, Request
+from verifier.generation.policies.base import Continuation, Request
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.content import CORRECT, INCORRECT, UNFINISHED
+from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.readers import Row
 from verifier.data.writers import check_output_path, write_rows
 from verifier.generation.config import CollectConfig
 from verifier.generation.grading import Grader
-from verifier.generation.policies import open_policy, policy_format
-from verifier.generation.policy import Policy, Request
+from verifier.generation.policies.base import Policy, Request
+from verifier.generation.policies.loading import open_policy, policy_format
 from verifier.generation.problems import Problem, read_problems, work_through
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError

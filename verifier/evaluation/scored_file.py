@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import Columns
-from verifier.data.content import Content
 from verifier.data.layouts import check_parallel, located, read_group, read_labels, spelt_list, typed_row
+from verifier.data.messages import Content
 from verifier.data.readers import CsvRow, Row
 from verifier.data.sources import Source
 from verifier.runtime.errors import UserError

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
-from verifier.generation.policy import Continuation, Request
+from verifier.generation.policies.base import Continuation, Request
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
 from verifier.models.storage import load_config, load_head

@@ -1,6 +1,6 @@
-"""Dealing a batch to ranks by cost, and a rank's hand to micro-batches by size, from the index alone.
+"""Load balancing: a batch goes to ranks by cost, and a rank's part to micro-batches by size, from the index alone.
 
-Every rank works out the same deal, and reads only its own tokens. An item is a row of roll-outs that must
+Every rank works out the same assignment, and reads only its own tokens. An item is a row of roll-outs that must
 stay together: one, or a pair.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from verifier.data.roll_outs import RollOuts
+from verifier.data.dataset import RollOuts
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Piece(NamedTuple):
     cost: float
 
 
-def deal(data: RollOuts, items: np.ndarray, ranks: int, budget: Budget) -> list[list[np.ndarray]]:
+def assign(data: RollOuts, items: np.ndarray, ranks: int, budget: Budget) -> list[list[np.ndarray]]:
     """For each rank, its micro-batches: arrays of rows of `items`."""
     ordered = sorted(items.tolist(), key=min)
     alone, added = _sizes(data, ordered, budget.pair_cost)
     pieces = _cut(ordered, alone, added, budget, max_cost=np.inf)
-    hands = _balance(pieces, ranks)
+    by_rank = _balance(pieces, ranks)
     # Smaller pieces balance better but share less: cut further only where the busiest rank gains.
     share = sum(piece.cost for piece in pieces) / ranks
     for max_cost in (share, share / 2, share / 4):
-        if _busiest(hands) > 1.02 * share:
-            hands = min(hands, _balance(_cut(ordered, alone, added, budget, max_cost), ranks), key=_busiest)
-    return [_fill(hand, budget) for hand in hands]
+        if _busiest(by_rank) > 1.02 * share:
+            by_rank = min(by_rank, _balance(_cut(ordered, alone, added, budget, max_cost), ranks), key=_busiest)
+    return [_fill(rank_pieces, budget) for rank_pieces in by_rank]
 
 
 def _cut(
@@ -84,8 +84,8 @@ def _fits(tokens: int, roll_outs: int, budget: Budget) -> bool:
     return tokens <= budget.tokens and roll_outs <= (budget.roll_outs or roll_outs)
 
 
-def _busiest(hands: list[list[Piece]]) -> float:
-    return max(sum(piece.cost for piece in hand) for hand in hands)
+def _busiest(by_rank: list[list[Piece]]) -> float:
+    return max(sum(piece.cost for piece in rank_pieces) for rank_pieces in by_rank)
 
 
 def _balance(pieces: list[Piece], ranks: int) -> list[list[Piece]]:
@@ -108,11 +108,11 @@ def _balance(pieces: list[Piece], ranks: int) -> list[list[Piece]]:
     return [[pieces[i] for i in np.flatnonzero(owners == rank)] for rank in range(ranks)]
 
 
-def _fill(hand: list[Piece], budget: Budget) -> list[np.ndarray]:
+def _fill(rank_pieces: list[Piece], budget: Budget) -> list[np.ndarray]:
     """First fit, largest first."""
     batches: list[list[list[int]]] = []
     sizes: list[int] = []
-    for piece in sorted(hand, key=lambda piece: -piece.tokens):
+    for piece in sorted(rank_pieces, key=lambda piece: -piece.tokens):
         for i, batch in enumerate(batches):
             if _fits(sizes[i] + piece.tokens, (len(batch) + len(piece.items)) * len(batch[0]), budget):
                 batch += piece.items

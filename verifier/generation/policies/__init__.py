@@ -1,0 +1,1 @@
+"""What writes roll-outs: a model in this process, or a server."""
