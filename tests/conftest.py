@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 import tempfile
 
 _home = tempfile.TemporaryDirectory(prefix="verifier-tests-")
@@ -64,3 +66,18 @@ def server(value_model):
     )
     yield url
     job.kill()
+
+
+@pytest.fixture
+def bare_import(monkeypatch):
+    """Imports a module without running its packages' __init__, which pull in GPU libraries."""
+
+    def load(name):
+        parts = name.split(".")
+        for package in (".".join(parts[:i]) for i in range(1, len(parts)) if ".".join(parts[:i]) not in sys.modules):
+            monkeypatch.setitem(
+                sys.modules, package, importlib.util.module_from_spec(importlib.util.find_spec(package))
+            )
+        return importlib.import_module(name)
+
+    return load

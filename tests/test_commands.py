@@ -1,12 +1,16 @@
 """The command line as a whole, and the scripts that are no RL recipe."""
 
+import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from verifier import cli
+from verifier.models import attention
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,7 +29,23 @@ def test_an_unknown_command_lists_the_real_ones(monkeypatch, capsys):
     assert "train" in capsys.readouterr().err
 
 
-def test_the_benchmarks_contenders_agree():
+def test_the_benchmark_races_every_baseline():
     words = ["--workloads", "paper-2", "rl", "search", "--rounds", "1", "--shrink", "256"]
     output = subprocess.check_output([sys.executable, ROOT / "scripts/benchmark.py", *words], text=True)
-    assert output.count("1.00 (1.00-1.00)") >= 3
+    for name in ("with a mask", "no mask", "padding-free", "alone", "sorted by length", "each prefix again"):
+        assert re.search(rf"{name}.* \d+\.\d\d \(", output), name
+
+
+@pytest.mark.parametrize("race", ["race_training", "race_scoring"])
+def test_the_benchmark_fails_if_the_tree_gives_other_numbers_than_the_baselines(lm, tokens_file, monkeypatch, race):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from bench import races, workloads
+
+    track = races.Track(torch.device("cpu"), "fp32", checkpointing=False, rounds=1, with_defaults=False)
+    run = partial(getattr(races, race), "", lm, workloads.load(str(tokens_file)), 8, 4, track)
+    monkeypatch.setattr(races, "product_rate", lambda *_: 1)
+    run()
+    attend = attention.blockwise_attention
+    monkeypatch.setattr(attention, "blockwise_attention", lambda *args: 1.2 * attend(*args))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        run()

@@ -35,8 +35,12 @@ def defaults(name, monkeypatch):
     return {f.name: "required" if f.default is dataclasses.MISSING else repr(f.default) for f in fields}
 
 
-@pytest.mark.parametrize("path", SURFACE["python"])
-def test_the_python_api_keeps_its_arguments(path):
+@pytest.mark.parametrize(
+    "path", [pytest.param(x, marks=[pytest.mark.stacks] * ("verl" in x)) for x in SURFACE["python"]]
+)
+def test_the_python_api_keeps_its_arguments(path, bare_import):
+    if "verl" in path:
+        bare_import("verl.experimental.reward_loop.reward_manager.base")
     now, released = parameters(path), SURFACE["python"][path]
     assert now[: len(released)] == released
     assert all("=" in added or "*" in added for added in now[len(released) :])
@@ -84,3 +88,14 @@ def test_a_run_older_than_a_fixed_flag_refuses_it(tmp_path, monkeypatch, capsys)
     with pytest.raises(SystemExit):
         launch.command("train", **json.loads(Path("resumed.json").read_text())["flags"], freeze_layers=1)
     assert "--freeze-layers was 0 and is now 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "expected"), json.loads((FORMAT_1 / "curves.json").read_text()).items())
+def test_each_kind_of_run_of_format_1_resumes_along_its_curve(tmp_path, monkeypatch, name, expected):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    for num_steps in (4, 6):  # The second time, from a checkpoint of today's.
+        launch.command("train", **expected["flags"] | {"num_steps": num_steps})
+    lines = makers.read_jsonl(Path(f"run_{name}/metrics.jsonl"))
+    for key, curve in expected["metrics"].items():
+        found = [line[key] for line in lines if key in line and (line["step"] != 4 or key.startswith("train"))]
+        assert found == pytest.approx(curve, rel=1e-4), key

@@ -66,6 +66,13 @@ def test_a_small_demo_and_then_the_examples_run(tmp_path, monkeypatch, capsys):
     exec(blocks(scoring, "python")[0], {})
     first_value = float(re.findall(r"^\[(\S+), \S+\]$", capsys.readouterr().out, re.M)[0])
 
+    python = blocks(ROOT / "docs/python.md", "python")
+    exec(python[0], names := {})
+    exec(
+        python[1] + "Trainer.from_pretrained('my_verifier', objective=Brier).step(prompts, completions, labels)", names
+    )
+    capsys.readouterr()
+
     job, url = launch.serve(model_path=tmp_path / commands(serving)[0][1][1], port=0)
     try:
         exec(blocks(serving, "python")[0].replace("http://localhost:8000", url), {})

@@ -10,12 +10,18 @@ if TYPE_CHECKING:
     from verifier.inference.base import Score
     from verifier.inference.client import Client
     from verifier.inference.scorer import Scorer
+    from verifier.training.trainer import Trainer
 
-__all__ = ["Client", "Score", "Scorer"]
-_MODULES = {"Client": "client", "Score": "base", "Scorer": "scorer"}
+__all__ = ["Client", "Score", "Scorer", "Trainer"]
+_MODULES = {
+    "Client": "inference.client",
+    "Score": "inference.base",
+    "Scorer": "inference.scorer",
+    "Trainer": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'verifier' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"verifier.inference.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"verifier.{_MODULES[name]}"), name)

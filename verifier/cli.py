@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from verifier.runtime.console import start_logging
+from verifier.runtime.console import printable, start_logging
 from verifier.runtime.errors import RunError, UserError
 
 Config = TypeVar("Config")
@@ -38,19 +38,20 @@ def main() -> None:
 
 
 def run_command(name: str, schema: type[Config], work: Callable[[Config], object], args: list[str] | None) -> None:
-    """Parse `args` into `schema` and hand the result to `work`."""
+    """Parse `args` into `schema` and hand the result to `work`. A schema's `expand` may rewrite them first."""
     import tyro
 
     _stop_with_torchrun()
     first_rank = os.environ.get("RANK", "0") == "0"
     try:
+        args = getattr(schema, "expand", list)(sys.argv[1:] if args is None else args)
         config = tyro.cli(schema, args=args, prog=f"verifier {name}", console_outputs=first_rank)
         start_logging(first_rank, debug=getattr(config, "debug", False))
         work(config)
     except (UserError, RunError, OSError) as error:
         if not first_rank:
             time.sleep(10)  # Rank 0 usually has the same news, and once it has told it torchrun ends this process.
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -9,9 +9,11 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _train(config: TrainConfig) -> None:
-    from verifier.training.loop import train  # Loads torch, which --help should not wait for.
+    # These load torch, which --help should not wait for.
+    from verifier.training.dry_run import dry_run
+    from verifier.training.loop import train
 
-    train(config)
+    (dry_run if config.dry_run else train)(config)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AutoModel
 from verifier.models.attention_gpu import has_flash_kernel, varlen_attention
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.training.recompute import unwrapped_name
 
 
 class RollOut(NamedTuple):
@@ -42,7 +43,9 @@ class Baseline:
 
     def __init__(self, folder: Path, like: ValueModel, optimizer: Any = None, checkpointing: bool = False) -> None:
         self.backbone, self.device = AutoModel.from_pretrained(folder, dtype=torch.float32), like.model.device
-        self.backbone.load_state_dict(like.model.state_dict(keep_vars=True), assign=True)
+        self.backbone.load_state_dict(
+            {unwrapped_name(name): x for name, x in like.model.state_dict(keep_vars=True).items()}, assign=True
+        )
         self.backbone.to(self.device).train(like.training)
         if checkpointing:
             self.backbone.gradient_checkpointing_enable({"use_reentrant": False})

@@ -39,7 +39,8 @@ def count_work(data: RollOuts, shrink: int) -> None:
             chosen = sampler.batch(step)
             by_rank = assign(data, chosen[:, None], ranks, budget)
             trees = [
-                [pack([data.sequence(i) for i in batch.ravel()]).positions for batch in batches] for batches in by_rank
+                [pack([data.example(i).ids for i in batch.ravel()]).positions for batch in batches]
+                for batches in by_rank
             ]
             loads = np.array([sum(map(flops, batches)) for batches in trees])
             excess.append(loads.max() / loads.mean() - 1)

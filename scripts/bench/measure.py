@@ -38,7 +38,7 @@ def race(
         [name, float(np.median(times)), _spread(np.divide(times, ours)), peaks[name] >> 20]
         for name, times in seconds.items()
     ]
-    show_table(title, ["", "median s", "time over ours: median (range)", "peak MiB added"], rows)
+    show_table(title, ["", "median s", "our speedup: median (range)", "peak MiB added"], rows)
     return ours
 
 

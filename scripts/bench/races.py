@@ -1,6 +1,7 @@
 """The product's training step and scorer against the baselines."""
 
 import gc
+import time
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,19 +12,19 @@ import torch
 from bench.baselines import Baseline, RollOut
 from bench.measure import Contender, product_rate, race, timed
 from verifier.data.dataset import RollOuts
+from verifier.data.example import Example
 from verifier.data.packing import pack
 from verifier.data.sampler import Sampler
 from verifier.inference.config import Precision
-from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
-from verifier.models.exactness import head_dim
 from verifier.models.storage import load_model
 from verifier.models.value_model import ValueModel
+from verifier.objectives import Outcome
 from verifier.runtime.console import log
 from verifier.runtime.ranks import Ranks
-from verifier.training.collate import Collator, step_batches
-from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner
+from verifier.training.config import TrainerConfig
+from verifier.training.model_setup import load_trainable
+from verifier.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,8 @@ class Track:
 
 
 def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
-    ranks = Ranks(0, 1, track.device)
-    config = TrainConfig(
-        total_batch_size=batch_size,
-        small_group_size=group_size,
+    config = TrainerConfig(
+        num_labels=3,
         p_dropout=0,
         max_lr=0,  # The optimiser does all its work, and every contender has the same weights.
         precision=track.precision,
@@ -56,10 +55,10 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
     batches = _batches(data, batch_size, group_size, track.rounds)
     losses: dict[int, float] = {}
 
-    def start(config: TrainConfig) -> tuple[Learner, Contender]:
-        torch.manual_seed(0)  # the same new head each time
-        learner = Learner(load_model(folder, new_head=3), config, ranks)
-        return learner, _tree_step(learner, data, losses, track.tolerance)
+    def start(config: TrainerConfig) -> tuple[Trainer, Contender]:
+        trainer = Trainer(load_trainable(folder, config), None, Outcome(), config, Ranks(0, 1, track.device))
+        sampler = Sampler(data.sampler_index.problems, batch_size, group_size, config.seed)
+        return trainer, _tree_step(trainer, data, sampler, losses, track.tolerance)
 
     _race_steps(f"Training: {title}", folder, *start(config), batches, track)
     for compiled in (False, True) if track.with_defaults else ():
@@ -71,17 +70,15 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
         _time_steps(*start(own), batches, track)
 
 
-def _tree_step(learner: Learner, data: RollOuts, losses: dict[int, float], tolerance: float) -> Contender:
+def _tree_step(
+    trainer: Trainer, data: RollOuts, sampler: Sampler, losses: dict[int, float], tolerance: float
+) -> Contender:
     """`losses` holds what other settings gave at each step, which these must give too."""
-    collator = Collator(data, learner.config, learner.budget, learner.ranks)
-    micro_batches = step_batches(collator)
+    collator = trainer.collator(data)
 
     def step(number: int) -> float:
-        if not number:
-            return (
-                learner.step(1, [collator.micro_batch(data.selected[:1, None])]).loss * learner.config.total_batch_size
-            )
-        loss = learner.step(number, micro_batches(number)).loss
+        items = sampler.batch(number) if number else np.arange(1)
+        loss = trainer.update(collator.batch(items), time.perf_counter())["train/loss"]
         np.testing.assert_allclose(loss, losses.setdefault(number, loss), atol=tolerance, rtol=0)
         return loss
 
@@ -89,28 +86,28 @@ def _tree_step(learner: Learner, data: RollOuts, losses: dict[int, float], toler
 
 
 def _race_steps(
-    title: str, folder: Path, learner: Learner, tree: Contender, batches: list[list[RollOut]], track: Track
+    title: str, folder: Path, trainer: Trainer, tree: Contender, batches: list[list[RollOut]], track: Track
 ) -> None:
-    baseline = Baseline(folder, learner.model, learner.optimizer, track.checkpointing)
+    baseline = Baseline(folder, trainer.model, trainer.optimizer.adamw, track.checkpointing)
     contenders: dict[str, Contender] = {
         "prefix tree": tree,
         "padded, 8 a batch, with a mask": lambda step: baseline.train_padded(batches[step], 8, mask=True),
         "padded, 8 a batch, no mask": lambda step: baseline.train_padded(batches[step], 8, mask=False),
-        "padding-free, packed": lambda step: baseline.train_packed(batches[step], learner.budget.tokens),
+        "padding-free, packed": lambda step: baseline.train_packed(batches[step], trainer.memory.budget.tokens),
         "each roll-out alone": lambda step: baseline.train_padded(batches[step], 1, mask=False),
     }
     if track.device.type == "cuda":  # A mask rules out the flash kernel, so nobody trains long sequences with one.
         del contenders["padded, 8 a batch, with a mask"]
     seconds = race(title, contenders, track.rounds, track.device, track.tolerance)
-    _report_rate(learner.model, batches[1:], seconds, track.device)
+    _report_rate(trainer.model, batches[1:], seconds, track.device)
 
 
-def _time_steps(learner: Learner, step: Contender, batches: list[list[RollOut]], track: Track) -> None:
+def _time_steps(trainer: Trainer, step: Contender, batches: list[list[RollOut]], track: Track) -> None:
     warm_up = timed(partial(step, 0), track.device)[1]
-    title = f"With the trainer's own memory settings ({learner.budget.tokens:,} tokens a pass)"
-    title += f" and --compile ({warm_up:.0f} s)" if learner.config.compile else ""
+    title = f"With the trainer's own memory settings ({trainer.memory.budget.tokens:,} tokens a pass)"
+    title += f" and --compile ({warm_up:.0f} s)" if trainer.config.compile else ""
     seconds = race(title, {"prefix tree": step}, track.rounds, track.device, track.tolerance)
-    _report_rate(learner.model, batches[1:], seconds, track.device)
+    _report_rate(trainer.model, batches[1:], seconds, track.device)
 
 
 def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
@@ -122,7 +119,8 @@ def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, grou
 
     def tree(number: int) -> list[float | None]:
         return [
-            score.value if score else None for score in engine.run([Encoded(x.ids, x.start) for x in batches[number]])
+            score.value if score else None
+            for score in engine.run([Example.of(x.ids, x.start) for x in batches[number]])
         ]
 
     contenders: dict[str, Contender] = {
@@ -136,21 +134,19 @@ def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, grou
 
 def _batches(data: RollOuts, batch_size: int, group_size: int, rounds: int) -> list[list[RollOut]]:
     """One roll-out to warm up on, then the trainer's own batches."""
-    sampler = Sampler(data.index["problem"][data.selected], batch_size, group_size, TrainConfig.seed)
+    sampler = Sampler(data.index["problem"][data.selected], batch_size, group_size, TrainerConfig.seed)
     chosen = [data.selected[:1], *(data.selected[sampler.batch(step)] for step in range(1, rounds + 1))]
     starts, labels = data.index["start"], data.index["label"]
-    return [[RollOut(data.sequence(i), int(starts[i]), int(labels[i])) for i in batch] for batch in chosen]
+    return [[RollOut(data.example(i).ids, int(starts[i]), int(labels[i])) for i in batch] for batch in chosen]
 
 
 def _report_rate(model: ValueModel, batches: list[list[RollOut]], seconds: list[float], device: torch.device) -> None:
     """Useful FLOPs: the layers' matrices and attention, for each distinct prefix once. Recomputation is not useful."""
-    weights = sum(p.numel() for layer in model.layers for p in layer.parameters() if p.ndim == 2)
-    per_pair = 2 * len(model.layers) * model.config.num_attention_heads * head_dim(model.config)
     depths = np.concatenate([pack([item.ids for item in batch]).positions for batch in batches])
-    rate = 6 * (weights * len(depths) + per_pair * float((depths + 1).sum())) / sum(seconds)
+    rate = model.training_flops(depths) / sum(seconds)
     peak = product_rate(device, model.compute_dtype)
     saved = 1 - len(depths) / sum(len(item.ids) for batch in batches for item in batch)
     log.info(
         f"The tree saves {saved:.0%} of the tokens. It runs {len(depths) / sum(seconds):,.0f} a second, "
-        f"at {rate / 1e9:,.0f} GFLOP/s: {rate / peak:.0%} of the {peak / 1e9:,.0f} of a large matrix product."
+        f"at {rate / 1e9:,.0f} GFLOP/s: an MFU of {rate / peak:.0%} against a large matmul's {peak / 1e9:,.0f}."
     )

@@ -9,7 +9,8 @@ from tests import makers
 from tests.data.test_loading import load
 from verifier.data.load_balance import Budget, assign
 from verifier.data.packing import pack
-from verifier.data.sampler import PairSampler, Sampler
+from verifier.data.sampler import Sampler
+from verifier.objectives.pairwise import PairSampler
 
 PROBLEMS = np.repeat(np.arange(6), [8, 1, 5, 4, 9, 3])
 
@@ -71,7 +72,7 @@ def test_a_deal_holds_the_batch_and_keeps_to_the_budget(tokens_file, ranks, budg
     batches = [batch.ravel() for batches in assign(data, chosen[:, None], ranks, budget) for batch in batches]
     assert Counter(np.concatenate(batches).tolist()) == Counter(chosen.tolist())
     for batch in batches:
-        tokens = len(pack([data.sequence(roll_out) for roll_out in batch]).tokens)
+        tokens = len(pack([data.example(roll_out).ids for roll_out in batch]).tokens)
         assert tokens <= budget.tokens or len(batch) == 1
         assert len(batch) <= (budget.roll_outs or 40)
 
@@ -92,4 +93,4 @@ def test_a_small_group_is_the_nested_roll_ins_of_one_trace(tmp_path):
     }
     data = load(makers.write_jsonl(tmp_path / "d.jsonl", [row]))
     sampler = Sampler(data.index["problem"], 4, 4, seed=0)
-    assert all(len({data.sequence(i)[1] for i in sampler.batch(step)}) == 1 for step in (1, 2, 3))
+    assert all(len({data.example(i).ids[1] for i in sampler.batch(step)}) == 1 for step in (1, 2, 3))

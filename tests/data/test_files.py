@@ -72,11 +72,11 @@ def test_a_list_of_steps_is_one_solution_when_the_user_says_so(tmp_path):
     keys = {"prompt_key": "problem", "completion_key": "steps", "label_key": "ok"}
     with pytest.raises(UserError, match="pass --steps"):
         load(path, **keys)
-    assert makers.tokenizer().decode(load(path, steps=True, **keys).sequence(0)).endswith("<assistant>a\n\nb<end>")
+    assert makers.tokenizer().decode(load(path, steps=True, **keys).example(0).ids).endswith("<assistant>a\n\nb<end>")
 
 
 def test_only_the_finished_column_and_never_the_label_decides_the_end_of_turn(tmp_path):
     row = {"problem": "q", "generations": ["a", "b"], "correctness_math_verify": [2, 0], "done": [True, False]}
     keys = {"prompt_key": "problem", "completion_key": "generations", "label_key": "correctness_math_verify"}
     data = load(makers.write_jsonl(tmp_path / "a.jsonl", [row]), finished_key="done", **keys)
-    assert [makers.tokenizer().decode(data.sequence(i)).split("<assistant>")[1] for i in (0, 1)] == ["a<end>", "b"]
+    assert [makers.tokenizer().decode(data.example(i).ids).split("<assistant>")[1] for i in (0, 1)] == ["a<end>", "b"]

@@ -27,7 +27,7 @@ def load(path, max_length=16384, soft_labels=False, split="train", **columns):
 
 
 def contents(data):
-    parts = [(data.sequence(i).tolist(), data.index["start"][i], data.index["label"][i]) for i in data.selected]
+    parts = [(data.example(i).ids.tolist(), data.index["start"][i], data.index["label"][i]) for i in data.selected]
     return sorted((ids[:start], ids[start:], label) for ids, start, label in parts)
 
 
@@ -60,7 +60,7 @@ def test_flat_rows_with_one_prompt_are_one_problem_as_in_grouped_text(tmp_path, 
     data = load(save(flat, tmp_path, form))
     assert data.index["problem"].tolist() == [0, 0, 0, 1]
     assert data.fingerprint == load(makers.write_jsonl(tmp_path / "grouped.jsonl", GROUPED)).fingerprint
-    assert makers.tokenizer().decode(data.sequence(3)) == "<s><user>2+2?<end>\n<assistant>4<end>"
+    assert makers.tokenizer().decode(data.example(3).ids) == "<s><user>2+2?<end>\n<assistant>4<end>"
 
 
 def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
@@ -95,7 +95,7 @@ def test_tokens_stay_on_the_disk(tmp_path):
     before = pa.total_allocated_bytes()
     tracemalloc.start()
     data = load(tmp_path, max_length=30_000)
-    assert len(data.sequence(123)) == 25_001
+    assert len(data.example(123).ids) == 25_001
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak + pa.total_allocated_bytes() - before < 8e6
@@ -141,4 +141,4 @@ def test_whole_problems_are_held_out(tokens_file):
     data = load(tokens_file)
     held, rest = data.split(5)
     assert (len(held.problems), len(rest.problems), len(held) + len(rest)) == (5, 15, len(data))
-    assert not {data.sequence(i)[0] for i in held.selected} & {data.sequence(i)[0] for i in rest.selected}
+    assert not {data.example(i).ids[0] for i in held.selected} & {data.example(i).ids[0] for i in rest.selected}

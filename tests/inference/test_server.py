@@ -1,14 +1,17 @@
 """A real server process, and the client."""
 
 import asyncio
+import json
 import os
 import pickle
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
@@ -17,7 +20,7 @@ import pytest
 from tests import launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
-from verifier.inference.encoder import Encoded
+from verifier.data.example import Example
 from verifier.inference.engine import Engine
 from verifier.inference.request_batcher import RequestBatcher
 from verifier.runtime.errors import RunError
@@ -100,11 +103,22 @@ def mixed_load(url, scorer, count):
         list(pool.map(send, range(count)))
 
 
-def test_concurrent_requests_are_batched_and_bad_ones_fail_alone(server, scorer):
-    before = metric(server, "verifier_batch_size_count")
+def test_concurrent_requests_get_their_values_and_bad_ones_fail_alone(server, scorer):
     mixed_load(server, scorer, 400)
-    assert metric(server, "verifier_batch_size_count") - before < 360
     assert metric(server, "verifier_queue_depth") == 0
+
+
+def test_requests_that_arrive_together_share_a_batch(server):
+    body, host = json.dumps(GOOD).encode(), httpx.URL(server)
+    request = b"POST /v1/score HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    before = metric(server, "verifier_batch_size_count")
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_connection((host.host, host.port), 60)) for _ in range(64)]
+        for part in (request[:-1], request[-1:]):  # Each is complete only with its last byte.
+            for connection in sockets:
+                connection.sendall(part)
+        assert all(connection.recv(100).startswith(b"HTTP/1.1 200") for connection in sockets)
+    assert metric(server, "verifier_batch_size_count") - before <= 8
 
 
 @pytest.mark.slow
@@ -133,7 +147,7 @@ def test_a_fault_in_the_engine_fails_only_the_request_that_caused_it(scorer):
 
     async def burst():
         batcher = RequestBatcher(Fragile(scorer._engine.model, scorer._engine.device), None, sizes.append)
-        calls = (batcher.score([Encoded(np.array([i, 7]), 1)], False) for i in range(10, 18))
+        calls = (batcher.score([Example.of(np.array([i, 7]), 1)], False) for i in range(10, 18))
         return await asyncio.gather(*calls, return_exceptions=True)
 
     sizes = []

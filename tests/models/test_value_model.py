@@ -7,18 +7,22 @@ import transformers
 
 from tests import makers
 from verifier.data.packing import pack
-from verifier.models.exactness import check_length
+from verifier.models.exactness import check_backbone, check_length
 from verifier.models.storage import load_model, save_model
 from verifier.models.tree import Tree
-from verifier.models.value_model import ValueModel
+from verifier.models.value_model import dropout_mask
 from verifier.models.values import log_odds
 from verifier.runtime.errors import UserError
 
 
-def tree_logits(model, sequences, **options):
+def tree_logits(model, sequences, dropout=0.0, seed=0):
     packed = pack(sequences)
     tree = Tree(packed.tokens, packed.positions, packed.ends, torch.device("cpu"))
-    return model(tree, np.concatenate(packed.paths), **options).logits.split([len(path) for path in packed.paths])
+    read = np.concatenate(packed.paths)
+    hidden = model.hidden_states(tree, read)
+    return model.head(hidden * dropout_mask(tree, read, hidden.shape[1], dropout, seed)).split(
+        [len(path) for path in packed.paths]
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])
@@ -61,7 +65,7 @@ def test_a_backbone_with_other_weight_names_is_saved_and_loaded(tmp_path):
 def test_a_backbone_that_the_tree_cannot_serve_is_refused(family, changes):
     config = transformers.BloomConfig(vocab_size=50) if changes is None else makers.config(family, **changes)
     with pytest.raises(UserError, match="cannot serve"):
-        ValueModel(transformers.AutoModel.from_config(config), 3)
+        check_backbone(transformers.AutoModel.from_config(config).eval())
 
 
 @pytest.mark.parametrize(

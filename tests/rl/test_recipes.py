@@ -7,15 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import transformers
 from tensordict import TensorDict
+from torchrl.data import ReplayBuffer
 from torchrl.data.llm import History
 from torchrl.envs.llm import ChatEnv
 
 from tests import launch, makers
 from tests.launch import weights
-from verifier import Scorer
+from verifier import Client, Scorer
 from verifier.rl.torchrl import VerifierTransform
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -74,8 +76,20 @@ def test_the_torchrl_transform_rewards_a_real_environments_steps(value_model):
 
 
 def test_expert_iteration_keeps_the_top_k_and_trains(settings, lm, monkeypatch, capsys):
-    run("expert_iteration.py", monkeypatch, **settings, rounds=2, problems_per_round=3, top_k=1)
-    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("round")] == ["3", "6"]
+    given, kept, extend = [], [], ReplayBuffer.extend
+
+    def rewards(self, prompts, completions, finished):
+        given.append(np.random.default_rng(len(given)).permuted([[0.1, 0.35, 0.6, 0.85]] * 3, axis=1).ravel().tolist())
+        return given[-1]
+
+    monkeypatch.setattr(Client, "score", rewards)
+    monkeypatch.setattr(ReplayBuffer, "extend", lambda self, items: kept.extend(items) or extend(self, items))
+    run("expert_iteration.py", monkeypatch, **settings, rounds=2, problems_per_round=3, top_k=2)
+    assert [item["reward"].item() for item in kept] == pytest.approx([0.85, 0.6] * 6)
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("round")] == [
+        "6",
+        "12",
+    ]
     assert makers.relative_error(weights(settings["output_dir"]), weights(lm)) > 0
 
 

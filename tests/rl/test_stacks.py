@@ -1,9 +1,6 @@
 """Adapters against the stacks' own classes, which `make test-stacks` installs."""
 
 import asyncio
-import importlib
-import importlib.util
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,21 +20,6 @@ PROMPT = [{"role": "user", "content": "q"}]
 def expected(value_model):
     """The value of the reply "ab" when it has ended, and when it was cut off."""
     return Scorer.from_pretrained(value_model).score(["q"] * 2, ["ab"] * 2, finished=[True, False])
-
-
-@pytest.fixture
-def bare_import(monkeypatch):
-    """Imports a module without running its packages' __init__, which pull in GPU libraries."""
-
-    def load(name):
-        parts = name.split(".")
-        for package in (".".join(parts[:i]) for i in range(1, len(parts)) if ".".join(parts[:i]) not in sys.modules):
-            monkeypatch.setitem(
-                sys.modules, package, importlib.util.module_from_spec(importlib.util.find_spec(package))
-            )
-        return importlib.import_module(name)
-
-    return load
 
 
 @pytest.mark.stacks

@@ -1,18 +1,18 @@
 """The tree's loss and gradients against a plain padded batch."""
 
-import numpy as np
 import pytest
 import torch
 
 from tests import launch, makers
 from tests.data.test_loading import load
 from verifier.data.load_balance import Budget
-from verifier.models.storage import load_model
 from verifier.runtime.ranks import join_ranks
-from verifier.training.collate import Collator, step_batches
-from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner
+from verifier.training.config import TrainerConfig
+from verifier.training.losses import choose_objective
+from verifier.training.model_setup import fill_defaults, load_trainable
 from verifier.training.parallel import full_tensor
+from verifier.training.recompute import unwrapped_name
+from verifier.training.trainer import Trainer
 
 UNEVEN = [
     {"roll_in_ids": [[10 + i]], "roll_outs_ids": [[7] * n], "labels": [i % 3]} for i, n in enumerate([2, 2, 2, 200])
@@ -34,7 +34,21 @@ CASES = [
 
 
 def gradients(model):
-    return {name: full_tensor(parameter.grad).cpu() for name, parameter in model.named_parameters()}
+    return {unwrapped_name(name): full_tensor(parameter.grad).cpu() for name, parameter in model.named_parameters()}
+
+
+def make_trainer(folder, ranks, budget=Budget(1000), **settings):  # noqa: B008
+    sizes = {"micro_batch_tokens": budget.tokens, "micro_batch_size": budget.roll_outs}
+    config = TrainerConfig(**{"p_dropout": 0, "max_length": 2048} | sizes | settings)
+    objective = choose_objective(config)
+    config = fill_defaults(config, folder, objective)
+    return Trainer(load_trainable(folder, config), None, objective, config, ranks)
+
+
+def accumulate(trainer, data):
+    """Each objective's loss over all of `data`, whose gradient is left in the model."""
+    batch = trainer.collator(data).batch(trainer.objectives[0].items(data.sampler_index))
+    return trainer.ranks.sum(trainer.accumulate(1, batch)).tolist()
 
 
 def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
@@ -45,14 +59,9 @@ def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
             expected = makers.padded_loss(plain, makers.triples(rows))
             expected.backward()
 
-            data = load(path, soft_labels=True)
-            config = TrainConfig(
-                total_batch_size=len(data), p_dropout=0, num_labels=plain.config.num_labels, **settings
-            )
-            learner = Learner(load_model(folder), config, ranks)
-            loss = ranks.sum(learner.accumulate(1, step_batches(Collator(data, config, budget, ranks))(1)))[0]
-            assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
-            assert makers.relative_error(gradients(learner.model), gradients(plain)) < tolerance
+            trainer = make_trainer(folder, ranks, budget, **settings)
+            assert accumulate(trainer, load(path, soft_labels=True)) == pytest.approx([expected.item()], rel=tolerance)
+            assert makers.relative_error(gradients(trainer.model), gradients(plain)) < tolerance
 
 
 def write(folder, cases):
@@ -86,9 +95,8 @@ def test_a_pair_is_read_at_its_real_last_tokens(value_model, tmp_path, tokens):
     expected = -torch.sigmoid(values[0::2].logit() - values[1::2].logit()).log().mean()
     expected.backward()
 
-    config = TrainConfig(total_batch_size=8, p_dropout=0, train_bt_model=True)
     with join_ranks() as ranks:
-        learner = Learner(load_model(value_model), config, ranks)
-        collator = Collator(load(makers.write_jsonl(tmp_path / "d.jsonl", rows)), config, Budget(tokens), ranks)
-        assert np.isclose(learner.accumulate(1, step_batches(collator)(1))[0].item(), expected.item(), rtol=1e-5)
-    assert makers.relative_error(gradients(learner.model), gradients(plain)) < 1e-5
+        trainer = make_trainer(value_model, ranks, Budget(tokens), train_bt_model=True)
+        losses = accumulate(trainer, load(makers.write_jsonl(tmp_path / "d.jsonl", rows)))
+    assert losses == pytest.approx([expected.item()], rel=1e-5)
+    assert makers.relative_error(gradients(trainer.model), gradients(plain)) < 1e-5

@@ -5,32 +5,32 @@ import pytest
 import torch
 
 from tests import makers
+from tests.training.test_gradients import make_trainer
 from verifier.models import attention
-from verifier.models.next_token import CHUNK
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
-from verifier.models.value_model import RecomputePlan
+from verifier.objectives.next_token import CHUNK
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner
-from verifier.training.memory import default_micro_batch_tokens, estimate_memory
+from verifier.training.memory import Hardware, estimate_memory
+from verifier.training.recompute import RecomputePlan, wrap_layers
 
 CPU = torch.device("cpu")
 TREE = Tree(np.arange(2000) % 200, np.arange(2000), np.full(2000, 2000), CPU)
 
 
 def bytes_kept(folder, **settings):
-    learner = Learner(load_model(folder, new_head=3), TrainConfig(**settings), Ranks(0, 1, CPU))
-    learner.model.kept, kept = learner.memory.to_keep(TREE), {}
+    trainer = make_trainer(folder, Ranks(0, 1, CPU), **settings)
+    plan, kept = trainer.memory.plan(TREE), {}
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        output = learner.model(TREE, np.arange(2000)).logits
+        output = trainer.model.head(trainer.model.hidden_states(TREE, np.arange(2000), recompute=plan))
     assert output.requires_grad
-    return sum(kept.values()), learner.model.kept.layers
+    return sum(kept.values()), plan.layers
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
@@ -49,32 +49,36 @@ def test_a_gpus_default_micro_batch_follows_its_free_memory(lm, monkeypatch):
     tokens = []
     for free in (1 << 20, 1 << 28, 1 << 29, 1 << 40):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
-        tokens.append(default_micro_batch_tokens(estimate_memory(model, config, Ranks(0, 1, gpu)), config, gpu))
+        tokens.append(estimate_memory(model, config, Hardware.of(Ranks(0, 1, gpu), torch.float32)).budget.tokens)
     assert tokens == [4096, tokens[1], pytest.approx(2 * tokens[1], rel=0.01), 65536]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])
 def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch, family):
     model = load_model(makers.save_lm(tmp_path, family, num_hidden_layers=3), new_head=3).train()
-    model.checkpoint_layers()
+    wrap_layers(model)
     attend, calls, counts, gradients = attention.blockwise_attention, [], [], []
     monkeypatch.setattr(attention, "blockwise_attention", lambda *args: calls.append(1) or attend(*args))
-    for model.kept in (RecomputePlan(3, 3), RecomputePlan(0, 0), RecomputePlan(0, 2), RecomputePlan(1, 3)):
+    for plan in (RecomputePlan(3, 3), RecomputePlan(0, 0), RecomputePlan(0, 2), RecomputePlan(1, 3)):
         calls.clear()
-        gradients.append(torch.autograd.grad(model(TREE, np.arange(9, 99)).logits.sum(), list(model.parameters())))
+        gradients.append(
+            torch.autograd.grad(
+                model.head(model.hidden_states(TREE, np.arange(9, 99), recompute=plan)).sum(), list(model.parameters())
+            )
+        )
         counts.append(len(calls))
         torch.testing.assert_close(gradients[-1], gradients[0], rtol=0, atol=0)
     assert counts == [3, 6, 4, 3]
 
 
 def test_attention_is_kept_before_whole_layers_are(lm):
-    memory = estimate_memory(load_model(lm, new_head=3), TrainConfig(), Ranks(0, 1, CPU))
-    plans = [replace(memory, allowance=size).to_keep(TREE) for size in range(0, 10**8, 10**5)]
+    memory = estimate_memory(load_model(lm, new_head=3), TrainConfig(), Hardware(1, None, False))
+    plans = [replace(memory, allowance=size).plan(TREE) for size in range(0, 10**8, 10**5)]
     assert list(dict.fromkeys(plans)) == [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2)]
 
 
 def test_a_gpu_sets_memory_aside_for_the_next_token_loss(lm, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 30, 1 << 30))
-    model, ranks = load_model(lm, new_head=3), Ranks(0, 1, torch.device("cuda", 0))
+    model, ranks = load_model(lm, new_head=3), Hardware.of(Ranks(0, 1, torch.device("cuda", 0)), torch.float32)
     plain, with_loss = (estimate_memory(model, TrainConfig(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
     assert plain - with_loss > 4 * CHUNK * model.config.vocab_size  # one chunk's logits

@@ -9,14 +9,12 @@ from safetensors.torch import save_file
 from tests import launch, makers
 from tests.data.test_loading import load
 from tests.launch import column, weights
-from tests.training.test_gradients import OVERLAPPING, UNEVEN, gradients
+from tests.training.test_gradients import OVERLAPPING, UNEVEN, accumulate, gradients, make_trainer
 from verifier.data.load_balance import Budget
-from verifier.models import next_token
 from verifier.models.storage import load_lm_head, load_model
+from verifier.objectives import next_token
 from verifier.runtime.ranks import join_ranks
-from verifier.training.collate import Collator, step_batches
-from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner
+from verifier.training.parallel import full_tensor
 
 
 def plain_lm_loss(plain, roll_in, roll_out):
@@ -28,20 +26,16 @@ def check_gradients(folder, paths, tolerance=1e-5, **settings):
     next_token.CHUNK, before = 7, next_token.CHUNK
     with join_ranks() as ranks:
         for path in paths:
-            torch.manual_seed(0)
-            model, triples = load_model(folder, new_head=3), makers.triples(makers.read_jsonl(path))
-            model.lm_head = load_lm_head(folder)
+            trainer = make_trainer(folder, ranks, Budget(100), lm_loss_weight=0.3, **settings)
+            model, triples = trainer.model, makers.triples(makers.read_jsonl(path))
             plain = transformers.AutoModelForCausalLM.from_pretrained(folder)
             plain.score = makers.PaperModel.random().score
-            plain.score.load_state_dict(model.score.state_dict())
+            plain.score.load_state_dict({name: full_tensor(x) for name, x in model.score.state_dict().items()})
             lm_loss = torch.stack([plain_lm_loss(plain, a, b) for a, b, _ in triples]).mean()
             expected = torch.stack([makers.padded_loss(plain, triples), lm_loss])
             (expected[0] + 0.3 * expected[1]).backward()
 
-            config = TrainConfig(total_batch_size=len(triples), p_dropout=0, lm_loss_weight=0.3, **settings)
-            learner = Learner(model, config, ranks)
-            losses = ranks.sum(learner.accumulate(1, step_batches(Collator(load(path), config, Budget(100), ranks))(1)))
-            assert losses.tolist() == pytest.approx(expected.tolist(), rel=tolerance)
+            assert accumulate(trainer, load(path)) == pytest.approx(expected.tolist(), rel=tolerance)
             assert makers.relative_error(gradients(model), gradients(plain)) < tolerance
     next_token.CHUNK = before
 

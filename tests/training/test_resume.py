@@ -17,7 +17,7 @@ import verifier.runtime.ranks
 from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
 from verifier.models.folders import checkpoints, find_model
-from verifier.training import learner, loop
+from verifier.training.trainer import Trainer
 
 DROPOUT = {"p_dropout": 0.1, "attention_dropout": 0.1, "micro_batch_tokens": 40}
 
@@ -40,14 +40,14 @@ def saved_steps(run):
 
 def train_until(stop, **settings):
     """Asks itself to stop during step `stop`."""
-    step = learner.Learner.step
+    update = Trainer.update
 
-    def signalling(self, number, batches):
-        if number == stop:
+    def signalling(self, *args):
+        if self.steps_taken + 1 == stop:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, number, batches)
+        return update(self, *args)
 
-    learner.Learner.step = signalling
+    Trainer.update = signalling
     launch.command("train", **settings)
 
 
@@ -245,7 +245,7 @@ def test_a_full_disk_is_named_and_the_checkpoint_before_resumes(train, refused, 
 
 def test_an_evaluation_that_dies_comes_after_the_save_and_is_made_up_for(train, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(loop, "validate", lambda *_: 1 / 0)
+        patch.setattr(Trainer, "validate", lambda *_: 1 / 0)
         train()
     assert saved_steps(tmp_path / "run") == [2]
     assert_same_run(train(), train(output_dir=tmp_path / "unbroken"))
@@ -294,7 +294,7 @@ def test_a_models_folder_is_not_taken_as_the_run_folder(refused, lm):
 
 
 def spoil_steps(monkeypatch, bad_steps):
-    accumulate = learner.Learner.accumulate
+    accumulate = Trainer.accumulate
 
     def spoilt(self, step, batches):
         loss = accumulate(self, step, batches)
@@ -302,7 +302,7 @@ def spoil_steps(monkeypatch, bad_steps):
             self.model.score[0].weight.grad[0, 0] = torch.nan
         return loss
 
-    monkeypatch.setattr(learner.Learner, "accumulate", spoilt)
+    monkeypatch.setattr(Trainer, "accumulate", spoilt)
 
 
 def test_a_non_finite_gradient_makes_no_update(train, monkeypatch):
@@ -325,11 +325,22 @@ def test_non_finite_weights_are_not_saved(refused, tmp_path):
 
 
 def test_pruning_keeps_the_newest_and_the_best(train, monkeypatch):
-    monkeypatch.setattr(loop, "validate", lambda model, data, step: {"val/loss": abs(step - 2)})
+    monkeypatch.setattr(Trainer, "validate", lambda self, data: {"val/loss": abs(self.steps_taken - 2)})
     run = train(num_steps=8, save_every=1, eval_every=1, max_keep_ckpts=3)
     assert saved_steps(run) == [2, 6, 7, 8]
     assert sorted(path.parent.name for path in run.glob("*/optimizer")) == ["model_7", "model_8"]
     assert find_model(run) == run / "model_2"
+
+
+@pytest.mark.parametrize(("best_by", "step"), [("val/auroc_within", 4), ("brier", 1), (None, 5)])
+def test_best_by_decides_which_checkpoint_is_kept_and_stands_for_the_run(train, monkeypatch, best_by, step):
+    def metrics(self, data):
+        step = self.steps_taken
+        return {"val/loss": abs(step - 5), "val/auroc_within": float(step in (3, 4)), "val/brier": step}
+
+    monkeypatch.setattr(Trainer, "validate", metrics)
+    run = train(num_steps=8, save_every=1, eval_every=1, max_keep_ckpts=1, best_by=best_by)
+    assert (saved_steps(run), find_model(run).name) == ([step, 8], f"model_{step}")
 
 
 def test_resuming_unpickles_nothing(train, monkeypatch):

@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 from tests import launch, makers
 from tests.launch import column, weights
-from verifier.models.value_model import RecomputePlan
 from verifier.training.config import TrainConfig
 from verifier.training.memory import Memory
+from verifier.training.recompute import RecomputePlan
 from verifier.training.schedule import learning_rate
 
 
@@ -29,7 +29,8 @@ def test_torchrun_trains_on_text_evaluates_and_saves(settings, tmp_path):
     assert column(run, "train/loss")[-1] < 0.7 * column(run, "train/loss")[0]
     assert column(run, "val/auroc_within") == [1.0, 1.0]
     assert column(run, "val/n_rollouts") == [21, 21]
-    assert output.count("step 25/25") == 1
+    assert output.count("step 25/25") == output.count("step 1/25") == 1
+    assert output.count("ETA") < 10
     assert all(word in output for word in ("loss", "lr", "norm", "ETA", "tok/s", "tree saved", "AUROC"))
     assert "\x1b" not in output
 
@@ -120,7 +121,7 @@ def test_attention_dropout_applies(train, tmp_path):
 def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
-    monkeypatch.setattr(Memory, "to_keep", lambda _, tree: RecomputePlan(len(tree) % 2, len(tree) % 3))
+    monkeypatch.setattr(Memory, "plan", lambda _, tree: RecomputePlan(len(tree) % 2, len(tree) % 3))
     options = {
         "compile": True,
         "eval_every": 0,
@@ -139,7 +140,7 @@ def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled):
-    monkeypatch.setattr(Memory, "to_keep", lambda *_: RecomputePlan(0, 1))
+    monkeypatch.setattr(Memory, "plan", lambda *_: RecomputePlan(0, 1))
     exact, fast = train(precision="fp32"), train(output_dir=tmp_path / "fast", compile=compiled)
     assert column(fast, "train/loss") == pytest.approx(column(exact, "train/loss"), rel=0.02)
 
@@ -162,6 +163,10 @@ def test_the_rate_reaches_its_peak_and_decays_to_its_floor(steps, peak_at):
         ({"total_batch_size": 0}, "--total-batch-size must be at least 1"),
         ({"freeze_layers": 3}, "the backbone has 2"),
         ({"max_lr": "nan"}, "--max-lr"),
+        ({"num_epochs": 2}, "give one"),
+        ({"best_by": "luck"}, "--best-by is one of loss"),
+        ({"objective": "os:getcwd"}, "is not a verifier.objectives.Objective"),
+        ({"objective": "nowhere:Loss"}, "does not load"),
         ({"train_bt_model": True, "total_batch_size": 3}, "even"),
     ],
 )

@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from verifier.data.example import Example
 from verifier.data.labels import UNFINISHED
-from verifier.data.layouts import check_parallel, located, read_labels
+from verifier.data.layouts import check_parallel, read_labels
 from verifier.data.packing import common_prefix
+from verifier.data.sampler import Index
 from verifier.data.token_table import TokenTable, cached
 from verifier.runtime.console import log, progress
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 
 INDEX = np.dtype(
     [
@@ -56,6 +58,11 @@ class RollOuts:
             digest.update(self.index[name][self.selected])
         return digest.hexdigest()
 
+    @cached_property
+    def sampler_index(self) -> Index:
+        """Of the selected roll-outs."""
+        return Index(self.index["problem"][self.selected], self.index["label"][self.selected])
+
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         return np.minimum(self.index["length"][ids], self.max_length).astype(np.int64)
 
@@ -66,9 +73,11 @@ class RollOuts:
         whole = min(int(self.index["length"][first]), self.max_length)
         return int(self.index["shared"][first + 1 : second + 1].min(initial=whole))
 
-    def sequence(self, roll_out: int) -> np.ndarray:
-        parts = self.table.parts(int(self.index["row"][roll_out]), int(self.index["slot"][roll_out]))
-        return np.concatenate(parts, dtype=np.int64, casting="unsafe")[: self.max_length]
+    def example(self, roll_out: int) -> Example:
+        roll_in, rest = self.table.parts(int(self.index["row"][roll_out]), int(self.index["slot"][roll_out]))
+        ids = np.concatenate([roll_in, rest], dtype=np.int64, casting="unsafe")
+        label, problem = float(self.index["label"][roll_out]), int(self.index["problem"][roll_out])
+        return Example.of(ids, len(roll_in), label, problem).cut(self.max_length)
 
     def split(self, count: int) -> tuple["RollOuts", "RollOuts"]:
         """`count` whole problems, and the rest. They are the same for every seed, so that runs compare."""
@@ -79,7 +88,10 @@ class RollOuts:
 
 def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: int, soft_labels: bool) -> RollOuts:
     """Every roll-out that has a token to learn from, after checking them all."""
-    entries = cached(f"index {table.cache_key}", _SCHEMA, lambda: _build_index(table))
+    if table.cache_key:
+        entries = cached(f"index {table.cache_key}", _SCHEMA, lambda: _build_index(table))
+    else:
+        entries = pa.Table.from_batches(_build_index(table), _SCHEMA)
     index = {field: entries[field].to_numpy() for field in entries.column_names}
 
     def refuse(wrong: np.ndarray, field: str, message: str) -> None:

@@ -1,58 +1,75 @@
-"""What a caller hands in, as checked token sequences that keep to the length limit."""
+"""Transcripts to examples: the one encoder of training and scoring."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from verifier.data.layouts import located
+from verifier.data.example import Example
 from verifier.data.messages import as_content
-from verifier.data.prompt_format import PromptFormat, render, tokenize
-from verifier.inference.config import Overlong
-from verifier.runtime.errors import UserError
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.transcript import Transcript
+from verifier.runtime.errors import UserError, located
 
 
-class Encoded(NamedTuple):
-    ids: np.ndarray
-    start: int
-    """Where the completion begins."""
-    truncated: bool = False
+def encode(
+    prompt_format: PromptFormat | None, transcripts: Sequence[Transcript], places: Sequence[str]
+) -> list[Example]:
+    """Examples of any length. A model with no tokenizer has no format, and reads ids only."""
+    parts: list[Any] = []
+    for transcript, place in zip(transcripts, places, strict=True):
+        with located(place):
+            prompt, completion = as_content(transcript.prompt), as_content(transcript.completion)
+            if prompt_format:
+                parts += prompt_format.render(prompt, completion, transcript.finished)
+            elif isinstance(prompt, np.ndarray) and isinstance(completion, np.ndarray):
+                parts += prompt, completion
+            else:
+                raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
+    ids = prompt_format.tokenize(parts) if prompt_format else parts
+    return [
+        Example.of(np.concatenate([roll_in, roll_out], dtype=np.int64), len(roll_in), transcript.label)
+        for roll_in, roll_out, transcript in zip(ids[0::2], ids[1::2], transcripts, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """`encode` for scoring, where an example that does not fit the model is refused, truncated or skipped."""
+
     prompt_format: PromptFormat | None
     vocabulary: int
     max_length: int
-    overlong: Overlong
+    overlong: Literal["refuse", "truncate", "skip"]
 
-    def encode(self, triples: Sequence[tuple[Any, Any, bool]], places: Sequence[str] = ()) -> list[Encoded | None]:
-        """For each (prompt, completion, finished), its sequence, or None if it is skipped."""
-        places = places or [f"item {i}" for i in range(len(triples))]
-        parts: list[Any] = []
-        for (prompt, completion, finished), place in zip(triples, places, strict=True):
-            with located(place):
-                parts += render(self.prompt_format, as_content(prompt), as_content(completion), finished)
-        ids = tokenize(self.prompt_format, parts)
-        encoded = []
-        for roll_in, roll_out, place in zip(ids[0::2], ids[1::2], places, strict=True):
-            with located(place):
-                encoded.append(self._fit(np.concatenate([roll_in, roll_out], dtype=np.int64), len(roll_in)))
-        return encoded
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.prompt_format.tokenizer.backend_tokenizer if self.prompt_format else None
 
-    def _fit(self, ids: np.ndarray, start: int) -> Encoded | None:
-        if start == len(ids):
+    def encode(self, transcripts: Sequence[Transcript], places: Sequence[str] = ()) -> list[Example | None]:
+        """None stands for one that is skipped."""
+        places = places or [f"item {i}" for i in range(len(transcripts))]
+        fitted = []
+        for example, place in zip(encode(self.prompt_format, transcripts, places), places, strict=True):
+            with located(place):
+                fitted.append(self._fit(example))
+        return fitted
+
+    def _fit(self, example: Example) -> Example | None:
+        ids = example.ids
+        if example.start == len(ids):
             raise UserError("the completion has no token to read a value at")
         if ids.max() >= self.vocabulary:
             raise UserError(f"token id {ids.max()} is outside the vocabulary of {self.vocabulary}")
         if len(ids) <= self.max_length:
-            return Encoded(ids, start)
+            return example
         if self.overlong == "refuse":
             raise UserError(
                 f"{len(ids)} tokens are more than the limit of {self.max_length}. "
                 "Raise --max-length, or choose --overlong truncate or --overlong skip."
             )
-        if self.overlong == "truncate" and start < self.max_length:
-            return Encoded(ids[: self.max_length], start, truncated=True)
+        if self.overlong == "truncate" and example.start < self.max_length:
+            return example.cut(self.max_length)
         return None

@@ -2,8 +2,7 @@
 
 import ast
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,8 @@ from verifier.data.columns import Columns
 from verifier.data.labels import CORRECT, as_label
 from verifier.data.messages import Content, as_content
 from verifier.data.readers import CsvRow, Row
-from verifier.runtime.errors import UserError
+from verifier.data.transcript import Transcript
+from verifier.runtime.errors import UserError, located
 
 COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
 """The columns in which `verifier collect` says how its ids were made."""
@@ -31,19 +31,21 @@ class Group:
     """The row held one prompt for all, and not a roll-in for each."""
 
     @property
-    def triples(self) -> list[tuple[Content, Content, bool]]:
-        return list(zip(self.prompts, self.completions, self.finished, strict=True))
+    def transcripts(self) -> list[Transcript]:
+        return list(map(Transcript, self.prompts, self.completions, self.finished))
+
+    @property
+    def layout(self) -> str:
+        if self.completions and isinstance(self.completions[0], np.ndarray):
+            return "tokens"
+        return "flat text" if self.flat else "grouped text"
 
     @property
     def problem(self) -> int | None:
         """Equal for rows with the same prompt. None for a row with its own roll-ins, which is a problem by itself."""
         if not self.shared_prompt or not self.prompts:
             return None
-        prompt = self.prompts[0]
-        if isinstance(prompt, np.ndarray):
-            return xxhash.xxh3_64_intdigest(prompt.tobytes())
-        turns = [("user", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
-        return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
+        return problem_of(self.prompts[0])
 
     @property
     def size(self) -> int:
@@ -52,13 +54,11 @@ class Group:
         return sum(sum(len(m["content"]) for m in c) if isinstance(c, list) else len(c) for c in contents)
 
 
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Say where a mistake found inside the block is."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from error
+def problem_of(prompt: Content) -> int:
+    if isinstance(prompt, np.ndarray):
+        return xxhash.xxh3_64_intdigest(prompt.tobytes())
+    turns = [("user", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
+    return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
 
 
 def read_group(row: Row, columns: Columns) -> Group:

@@ -244,19 +244,6 @@ class PromptFormat:
         return token[0] if token else self.tokenizer.eos_token or ""
 
 
-def render(prompt_format: PromptFormat | None, prompt: Content, completion: Content, finished: bool) -> tuple[Any, ...]:
-    """`PromptFormat.render`, also for a model that has no tokenizer and so reads ids only."""
-    if prompt_format:
-        return prompt_format.render(prompt, completion, finished)
-    if not isinstance(prompt, np.ndarray) or not isinstance(completion, np.ndarray):
-        raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
-    return prompt, completion
-
-
-def tokenize(prompt_format: PromptFormat | None, parts: list[Any]) -> list[np.ndarray]:
-    return prompt_format.tokenize(parts) if prompt_format else parts
-
-
 def _load_tokenizer(folder: Path) -> Any:
     try:
         # AutoTokenizer may rebuild the splitting rules from the model's type; tokenizer.json is what was used.

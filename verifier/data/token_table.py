@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
 import filelock
@@ -11,15 +12,19 @@ import pyarrow as pa
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import COLLECTED, located, read_group, read_labels, typed_row
-from verifier.data.prompt_format import PromptFormat, render, tokenize
+from verifier.data.encoder import encode
+from verifier.data.labels import as_label
+from verifier.data.layouts import COLLECTED, problem_of, read_group, read_labels, typed_row
+from verifier.data.messages import as_content
+from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import Source
+from verifier.data.transcript import Transcript
 from verifier.runtime.console import log, progress
-from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
 CACHE_VERSION = 2
-_BATCH_SIZE = 1 << 21  # characters or ids that are tokenised and written together
+_BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
     [
@@ -45,7 +50,8 @@ class TokenTable:
     formats: pa.ChunkedArray | None
     """The prompt format, as JSON, in which `verifier collect` made each row."""
     place: Callable[[int], str]
-    cache_key: str
+    cache_key: str | None
+    """None for a table that is in memory alone."""
 
     def parts(self, row: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """One roll-in and its roll-out, as views of the file."""
@@ -53,6 +59,13 @@ class TokenTable:
         if roll_in is None or roll_out is None or roll_in.null_count or roll_out.null_count:
             raise UserError("a roll-in or a roll-out is null, or holds a null")
         return roll_in.to_numpy(), roll_out.to_numpy()
+
+
+class _TextRow(NamedTuple):
+    transcripts: list[Transcript]
+    problem: int
+    format: str | None
+    place: str
 
 
 def open_token_table(source: Source, columns: Columns, prompt_format: PromptFormat | None) -> TokenTable:
@@ -67,7 +80,20 @@ def open_token_table(source: Source, columns: Columns, prompt_format: PromptForm
             return TokenTable(roll_ins, roll_outs, labels, np.arange(len(table)), formats, source.place, key)
 
     key += prompt_format.fingerprint if prompt_format else ""
-    table = cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format))
+    return _as_token_table(cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format)), key)
+
+
+def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | None) -> TokenTable:
+    """A table in memory, with a row for each labelled transcript."""
+    rows = []
+    for number, transcript in enumerate(transcripts):
+        with located(place := f"item {number}"):
+            checked = transcript._replace(label=as_label(transcript.label))
+            rows.append(_TextRow([checked], problem_of(as_content(transcript.prompt)), None, place))
+    return _as_token_table(pa.Table.from_batches([_record_batch(rows, prompt_format)]), None)
+
+
+def _as_token_table(table: pa.Table, key: str | None) -> TokenTable:
     roll_ins, roll_outs, labels, problems, formats, places = table.columns
     return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy(), formats, lambda row: places[row].as_py(), key)
 
@@ -90,8 +116,7 @@ def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBat
 
 def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | None) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", source.name)
-    rows: list[tuple[list[float], int, str | None, str]] = []
-    parts: list = []
+    rows: list[_TextRow] = []
     size = 0
     with progress(None, every=10) as report:
         for number, (place, row) in enumerate(source.rows()):
@@ -99,22 +124,28 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
                 row = typed_row(row, columns)
                 group = read_group(row, columns)
                 labels = read_labels(row, columns.require("label", row), len(group.completions))
-                rendered = [part for triple in group.triples for part in render(prompt_format, *triple)]
+            labelled = [item._replace(label=label) for item, label in zip(group.transcripts, labels, strict=True)]
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
-            rows.append((labels, group.problem or number, made_in, place))
-            parts += rendered
-            size += sum(map(len, rendered))
-            if size >= _BATCH_SIZE:
-                yield _record_batch(rows, tokenize(prompt_format, parts))
-                rows, parts, size = [], [], 0
+            rows.append(_TextRow(labelled, group.problem or number, made_in, place))
+            if (size := size + group.size) >= _BATCH_SIZE:
+                yield _record_batch(rows, prompt_format)
+                rows, size = [], 0
                 report(number, f"tokenised {number + 1:,} rows")
-    yield _record_batch(rows, tokenize(prompt_format, parts))
+    yield _record_batch(rows, prompt_format)
 
 
-def _record_batch(rows: list[tuple[list[float], int, str | None, str]], ids: list[np.ndarray]) -> pa.RecordBatch:
-    offsets = np.cumsum([0, *(len(row[0]) for row in rows)], dtype=np.int32)
-    nested = [pa.ListArray.from_arrays(offsets, pa.array(ids[i::2], _IDS.value_type)) for i in range(2)]
-    return pa.record_batch([*nested, *([row[i] for row in rows] for i in range(4))], schema=_SCHEMA)
+def _record_batch(rows: list[_TextRow], prompt_format: PromptFormat | None) -> pa.RecordBatch:
+    transcripts = [item for row in rows for item in row.transcripts]
+    examples = encode(prompt_format, transcripts, [row.place for row in rows for _ in row.transcripts])
+    offsets = np.cumsum([0, *(len(row.transcripts) for row in rows)], dtype=np.int32)
+    each_roll_out = [
+        pa.array([example.ids[: example.start].astype(np.int32) for example in examples], _IDS.value_type),
+        pa.array([example.ids[example.start :].astype(np.int32) for example in examples], _IDS.value_type),
+        pa.array([item.label for item in transcripts], pa.float64()),
+    ]
+    each_row = [row.problem for row in rows], [row.format for row in rows], [row.place for row in rows]
+    lists = [pa.ListArray.from_arrays(offsets, column) for column in each_roll_out]
+    return pa.record_batch([*lists, *each_row], schema=_SCHEMA)
 
 
 def _holds_id_lists(kind: pa.DataType) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import check_parallel, located, read_group, read_labels, spelt_list, typed_row
+from verifier.data.layouts import check_parallel, read_group, read_labels, spelt_list, typed_row
 from verifier.data.messages import Content
 from verifier.data.readers import CsvRow, Row
 from verifier.data.sources import Source
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[Sc
             token_values=None if values is None else _probabilities(values, "token_values"),
             token_texts=texts if values and texts and len(texts) == len(values) else None,
         )
-        for (prompt, completion, finished), label, value, truncated, values, texts in zip(
-            group.triples, labels, *map(cells, ("value", "truncated", "token_values", "token_texts")), strict=True
+        for (prompt, completion, finished, *_), label, value, truncated, values, texts in zip(
+            group.transcripts, labels, *map(cells, ("value", "truncated", "token_values", "token_texts")), strict=True
         )
     ]
 

@@ -1,15 +1,13 @@
 """Labels for roll-outs. A grader that hangs or raises gives no label, and is counted."""
 
-import importlib
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 from verifier.data.labels import UNFINISHED, as_label
 from verifier.evaluation import answers
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.plugins import import_named
 from verifier.runtime.workers import Failure, Workers
 
 FAILURES_AT_FIRST, FAILURES_IN_A_ROW = 16, 256
@@ -42,14 +40,9 @@ def exact_match(completion: str, answer: Any) -> bool:
 def _function(name: str) -> Callable[[str, Any], Any]:
     if name in ("math", "exact"):
         return answers.is_correct if name == "math" else exact_match
-    module, _, function = name.partition(":")
-    if not function:
+    if ":" not in name:
         raise UserError(f"--grader is math, exact or module:function, and not {name}")
-    sys.path.append(str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module.removesuffix(".py")), function)
-    except Exception as error:
-        raise UserError(f"--grader {name} does not load: {type(error).__name__}: {error}") from error
+    return import_named(name, "--grader")
 
 
 def _warm_up(name: str) -> None:

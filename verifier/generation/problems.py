@@ -13,13 +13,13 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import located, typed_prompt
+from verifier.data.layouts import typed_prompt
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
 from verifier.generation.config import GenerationConfig
 from verifier.runtime.console import progress
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal
 
 

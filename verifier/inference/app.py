@@ -16,12 +16,12 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.inference.base import Score, as_triples
+from verifier.data.transcript import Transcript, as_transcripts
+from verifier.inference.base import Score
 from verifier.inference.config import ServeConfig
 from verifier.inference.engine import default_device, load_engine
-from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_triples
+from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_transcripts
 from verifier.inference.request_batcher import RequestBatcher, count_tokens
-from verifier.inference.scorer import Scorer
 from verifier.models.folders import find_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log
@@ -40,7 +40,6 @@ class Service:
         self.encoder, engine = loading.result()
         if engine.device.type == "cpu":
             keep_freed_memory()
-        self.scorer = Scorer(self.encoder, engine)
         self._requests_in_hand = self._bytes_in_hand = 0
 
         self.registry = registry = prometheus.CollectorRegistry()
@@ -85,13 +84,11 @@ class Service:
             self._answers.labels(request.url.path, status).inc()
             self._seconds.observe(time.perf_counter() - began)
 
-    async def score(
-        self, triples: list[tuple[Any, Any, bool]], size: int, token_values: bool = False
-    ) -> list[Score | None]:
-        if len(triples) > self.config.max_items:
-            raise HTTPException(413, f"{len(triples)} roll-outs are more than the limit of {self.config.max_items}")
+    async def score(self, transcripts: list[Transcript], size: int, token_values: bool = False) -> list[Score | None]:
+        if len(transcripts) > self.config.max_items:
+            raise HTTPException(413, f"{len(transcripts)} roll-outs are more than the limit of {self.config.max_items}")
         encode = self.encoder.encode
-        items = encode(triples) if size < _SMALL_BODY else await asyncio.to_thread(encode, triples)
+        items = encode(transcripts) if size < _SMALL_BODY else await asyncio.to_thread(encode, transcripts)
         if (tokens := count_tokens(items)) > self.config.max_request_tokens:
             raise HTTPException(
                 413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
@@ -131,7 +128,7 @@ def make_app(config: ServeConfig) -> FastAPI:
         """Each completion's value at its last token, and on request at every token."""
         async with service.admitted(request, ScoreRequest) as (body, size):
             scores = await service.score(
-                as_triples(body.prompts, body.completions, body.finished), size, body.token_values
+                as_transcripts(body.prompts, body.completions, body.finished), size, body.token_values
             )
             fields = {"values": "value", "probabilities": "probabilities", "token_values": "token_values"}
             columns: dict[str, Any] = {
@@ -145,7 +142,7 @@ def make_app(config: ServeConfig) -> FastAPI:
     async def get_reward(request: Request) -> RewardResponse:
         """OpenRLHF's remote reward protocol."""
         async with service.admitted(request, RewardRequest) as (body, size):
-            scores = await service.score(reward_triples(body, service.encoder.prompt_format, policy_format), size)
+            scores = await service.score(reward_transcripts(body, service.encoder.prompt_format, policy_format), size)
             if not all(scores):
                 raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
             if any(x and x.truncated for x in scores):
@@ -157,7 +154,7 @@ def make_app(config: ServeConfig) -> FastAPI:
     def tokenizer(request: Request) -> Response:
         """The value model's tokenizer.json, by which a client checks its own ids; null if it has none."""
         service.authorize(request)
-        own = service.scorer.tokenizer()
+        own = service.encoder.tokenizer
         return Response(own.to_str() if own else "null", media_type="application/json")
 
     @app.get("/health")

@@ -4,7 +4,6 @@ import asyncio
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,11 +12,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from verifier.data.probes import PROBES
+from verifier.data.transcript import Finished, Items
 from verifier.runtime.errors import UserError
-
-Items = Sequence[Any]
-"""Each item is text, a list of messages or a list of token ids."""
-Finished = bool | Sequence[bool]
 
 
 @dataclass(frozen=True)
@@ -105,13 +101,3 @@ def pick(field: str, scores: list[Score | None]) -> list[Any]:
     if cut := [i for i, score in enumerate(scores) if score and score.truncated]:
         warnings.warn(f"{len(cut)} completions were truncated, the first at index {cut[0]}", stacklevel=3)
     return [score and getattr(score, field) for score in scores]
-
-
-def as_triples(prompts: Items, completions: Items, finished: Finished) -> list[tuple[Any, Any, bool]]:
-    if isinstance(prompts, str | dict) or isinstance(completions, str | dict):
-        raise UserError("prompts and completions must be lists, with one item for each roll-out")
-    flags = [finished] * len(prompts) if isinstance(finished, bool) else finished
-    if not len(prompts) == len(completions) == len(flags):
-        given = "" if isinstance(finished, bool) else f", with {len(flags)} finished flags"
-        raise UserError(f"there are {len(prompts)} prompts and {len(completions)} completions{given}")
-    return list(zip(prompts, completions, map(bool, flags), strict=True))

@@ -11,7 +11,8 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
-from verifier.inference.base import Finished, Items, Score, Scoring, as_triples
+from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
+from verifier.inference.base import Score, Scoring
 from verifier.runtime.errors import RunError, UserError
 
 _ITEMS_A_REQUEST = 256
@@ -46,27 +47,31 @@ class Client(Scoring):
     def details(
         self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
     ) -> list[Score | None]:
-        triples = as_triples(prompts, completions, finished)
-        starts = range(0, len(triples), _ITEMS_A_REQUEST)
-        return [x for i in starts for x in self._score(triples[i : i + _ITEMS_A_REQUEST], i, token_values)]
+        transcripts = as_transcripts(prompts, completions, finished)
+        starts = range(0, len(transcripts), _ITEMS_A_REQUEST)
+        return [x for i in starts for x in self._score(transcripts[i : i + _ITEMS_A_REQUEST], i, token_values)]
 
     def tokenizer(self) -> Tokenizer | None:
         content = self._call("/v1/tokenizer")
         return content and Tokenizer.from_str(json.dumps(content))
 
-    def _score(self, triples: list[tuple[Any, Any, bool]], offset: int, token_values: bool) -> list[Score | None]:
-        body = dict(zip(("prompts", "completions", "finished"), zip(*triples, strict=True), strict=True))
+    def _score(self, transcripts: list[Transcript], offset: int, token_values: bool) -> list[Score | None]:
+        body = {
+            "prompts": [item.prompt for item in transcripts],
+            "completions": [item.completion for item in transcripts],
+            "finished": [item.finished for item in transcripts],
+        }
         try:
             answer = self._call("/v1/score", json.dumps(body | {"token_values": token_values}, default=_as_list))
         except UserError as error:
-            if isinstance(error, _TooLarge) and (half := len(triples) // 2):
-                return self._score(triples[:half], offset, token_values) + self._score(
-                    triples[half:], offset + half, token_values
+            if isinstance(error, _TooLarge) and (half := len(transcripts) // 2):
+                return self._score(transcripts[:half], offset, token_values) + self._score(
+                    transcripts[half:], offset + half, token_values
                 )
             raise UserError(f"counting from item {offset}: {error}" if offset else str(error)) from None
         try:
-            tokens: Any = answer["token_values"] if token_values else [None] * len(triples)
-            rows = zip(triples, answer["values"], answer["probabilities"], answer["truncated"], tokens, strict=True)
+            tokens: Any = answer["token_values"] if token_values else [None] * len(transcripts)
+            rows = zip(transcripts, answer["values"], answer["probabilities"], answer["truncated"], tokens, strict=True)
             return [None if value is None else Score(value, tuple(classes), *rest) for _, value, classes, *rest in rows]
         except (KeyError, TypeError, ValueError) as error:
             raise RunError(f"the answer is not a verifier server's: {str(answer)[:200]}") from error

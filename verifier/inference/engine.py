@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verifier.data.encoder import Encoder
+from verifier.data.example import Example
 from verifier.data.packing import common_prefix, pack, prefix_order
 from verifier.data.prompt_format import PromptFormat
 from verifier.inference.base import Score
-from verifier.inference.config import ScorerConfig
-from verifier.inference.encoder import Encoded, Encoder
+from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
 from verifier.models.exactness import check_length, exact_length
 from verifier.models.folders import find_model, validation_of
@@ -38,7 +39,7 @@ class Engine:
         self.cache = PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib else None
         self._lock = threading.Lock()
 
-    def run(self, items: Sequence[Encoded | None], token_values: bool = False) -> list[Score | None]:
+    def run(self, items: Sequence[Example | None], token_values: bool = False) -> list[Score | None]:
         present = [item for item in items if item]
         scores: dict[int, Score] = {}
         for members in micro_batches([item.ids for item in present], self.micro_batch_tokens):
@@ -47,7 +48,7 @@ class Engine:
         in_order = (scores[i] for i in range(len(present)))
         return [next(in_order) if item else None for item in items]
 
-    def _run_fitting(self, items: list[Encoded], token_values: bool) -> list[Score]:
+    def _run_fitting(self, items: list[Example], token_values: bool) -> list[Score]:
         try:
             return self._run_tree(items, token_values)
         except torch.OutOfMemoryError:
@@ -60,14 +61,14 @@ class Engine:
         return self._run_fitting(items[:half], token_values) + self._run_fitting(items[half:], token_values)
 
     @torch.inference_mode()
-    def _run_tree(self, items: list[Encoded], token_values: bool) -> list[Score]:
+    def _run_tree(self, items: list[Example], token_values: bool) -> list[Score]:
         packed = pack([item.ids for item in items])
         reads = [path[item.start if token_values else -1 :] for item, path in zip(items, packed.paths, strict=True)]
         if self.cache:
             logits = self.cache.logits(packed, np.concatenate(reads))
         else:
             tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
-            logits = self.model(tree, np.concatenate(reads)).logits
+            logits = self.model(tree, np.concatenate(reads))
         logits = logits.cpu().double()  # In fp32, confident values would all round to 1.
         return _as_scores(items, tempered(logits, self.temperature), [len(read) for read in reads], token_values)
 
@@ -95,8 +96,13 @@ def load_engine(
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
-    model.set_precision("fp32" if config.precision == "auto" and device.type == "cpu" else config.precision, device)
-    return encoder, Engine(model.freeze().to(device), device, config.micro_batch_tokens, cache_gib, temperature)
+    model = for_inference(model, config.precision, device)
+    return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature)
+
+
+def for_inference(model: ValueModel, precision: Precision, device: torch.device) -> ValueModel:
+    model.set_precision("fp32" if precision == "auto" and device.type == "cpu" else precision, device)
+    return model.freeze().to(device)
 
 
 def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:
@@ -115,7 +121,7 @@ def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list
         yield batch
 
 
-def _as_scores(items: list[Encoded], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:
+def _as_scores(items: list[Example], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:
     if not logits.isfinite().all():
         raise RunError("the model gave a non-finite value; --precision fp32 may help")
     values, stops = log_odds(logits).sigmoid().tolist(), np.cumsum(counts)

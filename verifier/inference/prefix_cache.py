@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
 
 import numpy as np
 import torch
@@ -36,6 +35,20 @@ class _Node:
         return self.keys_values.nbytes + self.tokens.nbytes + self.logits.nbytes + _NODE_OVERHEAD
 
 
+@dataclass(frozen=True)
+class _TreeCache:
+    """The KV cache of one pass."""
+
+    keys_values: Tensor
+    """[layers, 2, tokens, kv heads, dim], filled in but for `rows`."""
+    rows: Tensor
+
+    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.keys_values[layer]
+        keys[self.rows], values[self.rows] = k[0].transpose(0, 1), v[0].transpose(0, 1)
+        return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+
+
 class PrefixCache:
     """A trie that holds at most `capacity` bytes, and forgets the leaves that were used longest ago."""
 
@@ -56,16 +69,9 @@ class PrefixCache:
         active[unknown] = True
 
         if len(unknown):
-            layers, rows = count(), torch.from_numpy(np.flatnonzero(active)).to(self._device)
-
-            def recall(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-                layer = keys_values[next(layers)]
-                for whole, new in zip(layer, (k, v), strict=True):
-                    whole[rows] = new[0].transpose(0, 1)
-                return layer[0].transpose(0, 1)[None], layer[1].transpose(0, 1)[None]
-
-            tree = Tree(packed.tokens, packed.positions, packed.ends, self._device, active, recall)
-            logits[unknown] = self._model(tree, unknown).logits.cpu().numpy()
+            cache = _TreeCache(keys_values, torch.from_numpy(np.flatnonzero(active)).to(self._device))
+            tree = Tree(packed.tokens, packed.positions, packed.ends, self._device, active, cache)
+            logits[unknown] = self._model(tree, unknown).cpu().numpy()
         for path in packed.paths:
             self._remember(packed.tokens[path], path, keys_values, logits)
         return torch.from_numpy(logits[read])

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.inference.base import as_triples
+from verifier.data.transcript import Transcript, as_transcripts
 from verifier.runtime.errors import UserError
 
 Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]
@@ -41,22 +41,26 @@ class RewardResponse(BaseModel):
     scores: list[float]
 
 
-def reward_triples(
+def reward_transcripts(
     request: RewardRequest, own: PromptFormat | None, policy: PromptFormat | None
-) -> list[tuple[Any, Any, bool]]:
+) -> list[Transcript]:
     """A response that has ended holds its end-of-turn token already, so none is added to it."""
-    triples: list[tuple[Any, Any, bool]] = []
-    for prompt, query, _ in as_triples(request.prompts, request.query, False):
+    transcripts: list[Transcript] = []
+    for prompt, query, *_ in as_transcripts(request.prompts, request.query, False):
         response = query.removeprefix(prompt)
         if not query.startswith(prompt):
             if policy or not (own and own.is_rendered(query)):
                 raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
-            triples.append(([], query, False))  # The last token's value does not depend on where the prompt ends.
+            transcripts.append(
+                Transcript([], query, False)
+            )  # The last token's value does not depend on where the prompt ends.
         elif policy:
             ends = [end for end in (policy.end_of_turn, policy.tokenizer.eos_token) if end and response.endswith(end)]
-            triples.append((policy.unrender(prompt), response.removesuffix(ends[0] if ends else ""), bool(ends)))
+            transcripts.append(
+                Transcript(policy.unrender(prompt), response.removesuffix(ends[0] if ends else ""), bool(ends))
+            )
         elif own and not own.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
             raise UserError("the prompt is in another chat template: start the server with --policy-tokenizer-path")
         else:
-            triples.append((prompt, response, False))
-    return triples
+            transcripts.append(Transcript(prompt, response, False))
+    return transcripts

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from verifier.data.example import Example
 from verifier.inference.base import Score
-from verifier.inference.encoder import Encoded
 from verifier.inference.engine import Engine
 
 LINGER = 0.008
@@ -16,12 +16,12 @@ LINGER = 0.008
 
 @dataclass(frozen=True)
 class _Waiting:
-    items: list[Encoded | None]
+    items: list[Example | None]
     token_values: bool
     answer: asyncio.Future[list[Score | None]]
 
 
-def count_tokens(items: list[Encoded | None]) -> int:
+def count_tokens(items: list[Example | None]) -> int:
     return sum(len(item.ids) for item in items if item)
 
 
@@ -34,7 +34,7 @@ class RequestBatcher:
         self._thread = thread
         self._worker: asyncio.Task[None] | None = None
 
-    async def score(self, items: list[Encoded | None], token_values: bool) -> list[Score | None]:
+    async def score(self, items: list[Example | None], token_values: bool) -> list[Score | None]:
         request = _Waiting(items, token_values, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
         if not self._worker or self._worker.done():

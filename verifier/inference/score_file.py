@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import COLLECTED, Group, located, read_group, typed_row
+from verifier.data.encoder import Encoder
+from verifier.data.example import Example
+from verifier.data.layouts import COLLECTED, Group, read_group, typed_row
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.writers import check_output_path, parquet_schema, write_rows
 from verifier.inference.config import ScorerConfig
-from verifier.inference.encoder import Encoded, Encoder
 from verifier.inference.engine import Engine, load_engine
 from verifier.models.folders import find_model, weights_fingerprint
 from verifier.runtime.console import log, progress
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
 
@@ -58,9 +59,9 @@ class Job:
         if chunk:
             yield chunk
 
-    def encode(self, chunk: list[Entry]) -> list[Encoded | None]:
+    def encode(self, chunk: list[Entry]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
-        return self.encoder.encode([triple for entry in chunk for triple in entry.group.triples], places)
+        return self.encoder.encode([transcript for entry in chunk for transcript in entry.group.transcripts], places)
 
     def score(self, chunk: list[Entry]) -> dict[str, Any]:
         """The columns to add to each row, and counts for the summary."""

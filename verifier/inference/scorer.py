@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from verifier.inference.base import Finished, Items, Score, Scoring, as_triples
+from verifier.data.encoder import Encoder
+from verifier.data.transcript import Finished, Items, as_transcripts
+from verifier.inference.base import Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
-from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, load_engine
 from verifier.runtime.errors import UserError
 
@@ -52,8 +53,7 @@ class Scorer(Scoring):
     def details(
         self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
     ) -> list[Score | None]:
-        return self._engine.run(self._encoder.encode(as_triples(prompts, completions, finished)), token_values)
+        return self._engine.run(self._encoder.encode(as_transcripts(prompts, completions, finished)), token_values)
 
     def tokenizer(self) -> Tokenizer | None:
-        prompt_format = self._encoder.prompt_format
-        return prompt_format.tokenizer.backend_tokenizer if prompt_format else None
+        return self._encoder.tokenizer

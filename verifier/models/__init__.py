@@ -1,1 +1,1 @@
-"""The value model, its tree attention and its objectives."""
+"""The value model and its tree attention."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface
 
 from verifier.models.attention_cpu import blockwise_attention
@@ -46,7 +46,7 @@ def _attention_once(*args: Any, kept_attention: KeptAttention | None = None, **k
 
 
 def _tree_attention(
-    module: nn.Module,
+    module: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -63,8 +63,8 @@ def _tree_attention(
     if query_rows is not None:
         q = q.transpose(1, 2).index_select(1, query_rows).transpose(1, 2)
     q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast the rotary embedding leaves these in fp32.
-    if tree.recall:
-        k, v = tree.recall(k, v)
+    if tree.cache:
+        k, v = tree.cache.update(module.layer_idx, k, v)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     if has_flash_kernel(q.device, q.dtype):
         out = varlen_attention(q, k, v, tree, scale, dropout)

@@ -51,6 +51,7 @@ def check_length(config: Any, max_length: int) -> None:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)  # A caller may load a model inside autocast.
 def check_backbone(backbone: Any) -> None:
     """Switch `backbone` to tree attention, after comparing it with the backbone's own on a tiny tree."""
     name = backbone.config.model_type

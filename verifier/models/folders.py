@@ -3,13 +3,15 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 import xxhash
 
 from verifier.runtime.errors import UserError
 
 VALIDATION_FILE = "validation.json"
+LOWER_IS_BETTER = ("loss", "brier", "calibration_error")
+HIGHER_IS_BETTER = ("auroc_within", "auroc_last", "auroc", "accuracy", "f1", "explained_variance")
 
 
 def find_model(name: str | Path, weights: bool = True) -> Path:
@@ -20,6 +22,8 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
         return best_checkpoint(path) or found[-1] if found and not weight_files(path) else path
     if path.exists():
         raise UserError(f"{name} is a file: give the model's folder")
+    import huggingface_hub  # which --help should not wait for
+
     patterns = ["*.json", "*.jinja", "*.txt", "*.model", *(["model*.safetensors"] if weights else [])]
     try:
         return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns, ignore_patterns="*/*"))
@@ -38,17 +42,30 @@ def step_of(checkpoint: Path) -> int:
 
 
 def validation_of(checkpoint: Path) -> dict[str, float]:
-    """The figures from evaluating this checkpoint, if that was done."""
+    """The metrics from evaluating this checkpoint, if that was done."""
     try:
         return json.loads((checkpoint / VALIDATION_FILE).read_text())
     except (FileNotFoundError, ValueError):
         return {}
 
 
+def run_settings(run: Path) -> dict[str, Any]:
+    try:
+        return json.loads((run / "config.json").read_text())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
 def best_checkpoint(run: Path) -> Path | None:
-    """Of those that were evaluated, the one with the lowest validation loss."""
-    losses = {path: figures["val/loss"] for path in checkpoints(run) if "val/loss" in (figures := validation_of(path))}
-    return min(losses, key=losses.__getitem__, default=None)
+    """Of those that were evaluated, the best by the run's --best-by, and of equals the one with the lowest loss."""
+    name = run_settings(run).get("best_by", "loss").removeprefix("val/")
+    sign, key = -1 if name in HIGHER_IS_BETTER else 1, f"val/{name}"
+    ranking = {
+        path: (sign * metrics[key], metrics.get("val/loss", 0))
+        for path in checkpoints(run)
+        if key in (metrics := validation_of(path))
+    }
+    return min(ranking, key=ranking.__getitem__, default=None)
 
 
 def weight_files(folder: Path) -> list[Path]:

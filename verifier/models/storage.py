@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel
 
+from verifier.models.exactness import check_backbone
 from verifier.models.folders import weight_files
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
@@ -20,9 +21,14 @@ HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
-def load_config(folder: Path) -> Any:
+def check_has_weights(folder: Path) -> None:
     if not weight_files(folder):
         raise UserError(f"{folder} holds no checkpoint and no model*.safetensors (pickled weights are never read)")
+
+
+def load_config(folder: Path) -> Any:
+    if not (folder / "config.json").exists():
+        check_has_weights(folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -42,8 +48,18 @@ def load_head(folder: Path) -> dict[str, Tensor]:
     return head if head.keys() == HEAD_WEIGHTS else {}
 
 
+def head_size(folder: Path) -> int | None:
+    """The labels of the folder's value head, if it has one. Where the weights are not at hand, by its config."""
+    if not weight_files(folder):
+        config = load_config(folder)
+        return config.num_labels if any(x.endswith("ForClassifier") for x in config.architectures or ()) else None
+    head = load_head(folder)
+    return len(head["score.2.weight"]) if head else None
+
+
 def load_model(folder: Path, new_head: int | None = None, attention_dropout: float = 0.0) -> ValueModel:
     """The model in fp32 on the CPU. A plain LM gets a random head with `new_head` labels, or is refused."""
+    check_has_weights(folder)
     config, head = load_config(folder), load_head(folder)
     num_labels = len(head["score.2.weight"]) if head else new_head
     if num_labels is None:
@@ -70,9 +86,20 @@ def load_model(folder: Path, new_head: int | None = None, attention_dropout: flo
     # These may still be views of the file, at any alignment, and a CPU's matrix products round by alignment.
     for parameter in backbone.parameters():
         parameter.data = parameter.data.clone()
+    check_backbone(backbone.eval())
     model = ValueModel(backbone, num_labels)
     if head:
         model.score.load_state_dict({name.removeprefix("score."): weight for name, weight in head.items()})
+    return model
+
+
+def load_shapes(folder: Path, num_labels: int, with_lm_head: bool = False) -> ValueModel:
+    """The model on the meta device, from its config alone."""
+    with torch.device("meta"):
+        config = load_config(folder)
+        model = ValueModel(AutoModel.from_config(config, dtype=torch.float32), num_labels)
+        if with_lm_head and not getattr(config, "tie_word_embeddings", False):
+            model.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
     return model
 
 

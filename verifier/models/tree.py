@@ -1,9 +1,8 @@
 """A packed prefix tree as the model sees it, and the index arithmetic that each attention kernel needs."""
 
-from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor
 TILE = 128
 """Neighbouring segments that fit in this many tokens share one masked call, as a call has a fixed cost."""
 
-Recall = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Called once a layer: from the keys and values of the tokens being computed, to those of the whole tree."""
+
+class KVCache(Protocol):
+    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """From a layer's keys and values at the active tokens, to those of the whole tree."""
 
 
 class Block(NamedTuple):
@@ -49,19 +50,19 @@ class Tree:
         ends: np.ndarray,
         device: torch.device,
         active: np.ndarray | None = None,
-        recall: Recall | None = None,
+        cache: KVCache | None = None,
     ) -> None:
         self.tokens, self.positions, self.ends, self.device = tokens, positions, ends, device
         self.active = np.ones(len(tokens), bool) if active is None else active
-        self.recall = recall
+        self.cache = cache
         self.rows = np.concatenate([[0], np.cumsum(self.active)])
         """For each token, how many queries come before it."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def to_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
+    def to_device(self, array: np.ndarray | Tensor) -> Tensor:
+        tensor = torch.as_tensor(array)
         # From pinned memory the copy does not wait for the kernels that are already queued.
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 
@@ -69,7 +70,7 @@ class Tree:
         """The same keys, with only these tokens active."""
         active = np.zeros(len(self), bool)
         active[queries] = True
-        return Tree(self.tokens, self.positions, self.ends, self.device, active, self.recall)
+        return Tree(self.tokens, self.positions, self.ends, self.device, active, self.cache)
 
     def visible(self, start: int, stop: int) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""

@@ -1,22 +1,36 @@
 """The auxiliary next-token loss, computed in chunks so that the logits of all tokens never exist at once."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from verifier.data.example import Example
+from verifier.models.value_model import ValueModel
+from verifier.objectives.base import Objective, Output, Targets
+
 CHUNK = 1024  # tokens
 
 
-class NextTokens(NamedTuple):
-    """Parallel lists. A token of a tree stands in `sources` once for each roll-out that goes on from it."""
+class NextToken(Objective):
+    """Each token of a roll-out is predicted from the one before."""
 
-    sources: np.ndarray
-    """Indices into the tree."""
-    targets: np.ndarray
-    """The id that follows."""
-    weights: np.ndarray
+    def __init__(self, model: ValueModel) -> None:
+        self._model = model
+
+    def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
+        predicted = [positions[positions > 0] for positions in (example.labelled for example in examples)]
+        reads = [path[positions - 1] for path, positions in zip(paths, predicted, strict=True)]
+        return Targets.of(reads, [x.ids[positions] for x, positions in zip(examples, predicted, strict=True)])
+
+    def loss(self, output: Output, targets: Targets) -> Tensor:
+        """Only the sum is exact: each roll-out gets an equal part, as the gradients are taken in the forward pass."""
+        model, weights = self._model, 1 / targets.counts[targets.roll_outs]
+        vocabulary = (model.lm_head or model.model.get_input_embeddings()).weight
+        total = next_token_loss(output.hidden, vocabulary, targets.labels, weights, model.compute_dtype)
+        return total.expand(len(targets.counts)) / len(targets.counts)
 
 
 def next_token_loss(hidden: Tensor, vocabulary: Tensor, targets: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:

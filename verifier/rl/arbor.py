@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verifier.inference.base import Finished
+from verifier.data.transcript import Finished
 from verifier.rl._shared import Verifier, connect, rewards
 
 

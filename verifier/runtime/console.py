@@ -1,7 +1,9 @@
 """What the user sees: plain log lines, tables, and a progress bar where there is a terminal."""
 
 import logging
+import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +19,12 @@ console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(("warning: " if record.levelno >= logging.WARNING else "") + self.format(record))
+        console.print(("warning: " if record.levelno >= logging.WARNING else "") + printable(self.format(record)))
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a terminal shows the user's text and does not obey it."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def start_logging(first_rank: bool, debug: bool) -> None:
@@ -48,20 +55,23 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
 
 
 @contextmanager
-def progress(total: int | None, every: float = 0.0) -> Iterator[Callable[[int, str], None]]:
-    """Yields `report(done, text)`: a bar on a terminal; in a log, a line at most once in `every` seconds."""
+def progress(total: int | None, every: float, lasting: bool = False) -> Iterator[Callable[[int, str], None]]:
+    """Yields `report(done, text)`: a bar on a terminal; in a log, a line at most once in `every` seconds.
+
+    With `lasting`, the bar stays when the work is done, and a log has the first and the last line.
+    """
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
-        with Progress(BarColumn(bar_width=12), status, console=console, transient=every > 0) as bar:
+        with Progress(BarColumn(bar_width=12), status, console=console, transient=not lasting) as bar:
             task = bar.add_task("", total=total)
             yield lambda done, text: bar.update(task, completed=done, description=text)
         return
 
-    last_line = time.monotonic()
+    last_line = -math.inf if lasting else time.monotonic()
 
     def report(done: int, text: str) -> None:
         nonlocal last_line
-        if time.monotonic() - last_line >= every:
+        if time.monotonic() - last_line >= every or (lasting and done == total):
             last_line = time.monotonic()
             log.info(text)
 

@@ -2,6 +2,8 @@
 
 import importlib.util
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -14,6 +16,15 @@ class MissingExtra(UserError, ImportError):
 
 class RunError(RuntimeError):
     """Work that cannot go on, such as a full disk or a diverged loss. Commands exit with status 1."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Say where a mistake found inside the block is."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
 
 
 def flag(field: str) -> str:

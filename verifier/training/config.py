@@ -1,40 +1,28 @@
-"""The flags of `verifier train`."""
+"""The options of `Trainer`, and the flags that `verifier train` adds to them."""
 
+import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from verifier.data.columns import Columns
+from verifier.models.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from verifier.runtime.errors import UserError, check_at_least, flag
+from verifier.training.config_file import with_config_file
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(Columns):
-    """Train a value model on labelled roll-outs. Run the same command again to resume."""
-
+class TrainerConfig:
     model_path: str = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     """The causal LM to start from, as a folder or a hub name. One that has a value head keeps it."""
     tokenizer_path: str | None = None
     """The tokenizer, where the model's folder has none."""
     system_prompt: str | None = None
     """Put before each prompt that has none. The checkpoint records it."""
-    data_path: str = "VGS-AI/OpenR1-VM"
-    """A hub name, a save_to_disk folder, or a file, folder or pattern of files."""
-    validation_data_path: str | None = None
-    """The validation set. By default the data's validation split, else whole problems held out."""
-    dataset_name: str | None = None
-    """What trackers and the model card call the data."""
-    data_num_response: int | None = None
-    """Refuse the data unless each problem has this many roll-outs."""
     max_length: int = 16384
     """Tokens in a sequence, the prompt included. A longer roll-out is cut."""
-
-    run_name: str = "verifier"
-    """Names the run folder, the tracker's run and the hub repository."""
-    output_dir: str | None = None
-    """The run folder. By default runs/<run name>, under $SCRATCH where that is set."""
     seed: int = 1337
     """Sets the data order, the new head and dropout."""
 
@@ -43,6 +31,8 @@ class TrainConfig(Columns):
     By default the model's own head decides, else 3."""
     train_bt_model: bool = False
     """Train on pairs of a correct and a failed roll-out, read at their last tokens (Bradley-Terry)."""
+    objective: str | None = None
+    """A loss of your own, as module:name or path/to/file.py:name."""
     lm_loss_weight: float = 0.0
     """Add this much of a next-token loss on the roll-outs' tokens."""
     p_dropout: float = 0.05
@@ -58,16 +48,12 @@ class TrainConfig(Columns):
 
     num_steps: int = 4000
     """Optimiser steps."""
-    total_batch_size: int = 128
-    """Roll-outs a step, over all ranks."""
-    small_group_size: int = 4
-    """Neighbouring roll-outs of a problem that are drawn together, and so share their prefix."""
     max_lr: float = 1e-4
     """The peak learning rate. It decays to a tenth."""
     warmup_steps: int | None = None
     """By default a twentieth of the steps."""
     disable_lr_schedule: bool = False
-    """Keep the rate at its peak throughout."""
+    """Keep the learning rate at its peak throughout."""
     beta1: float = 0.9
     """AdamW's first beta."""
     beta2: float = 0.95
@@ -91,17 +77,63 @@ class TrainConfig(Columns):
     """Compile the backbone's layers, once for all lengths."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """ddp keeps a whole model on each rank; fsdp splits weights, gradients and moments among them."""
+    eval_buckets: tuple[int, ...] = ()
+    """Where position buckets start, such as 0 1024 4096. By default they double in width."""
 
+    def __post_init__(self) -> None:
+        check_at_least(self, 1, "num_steps", "max_length", "micro_batch_tokens", "micro_batch_size", "lora_rank")
+        check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
+        check_at_least(self, 0, "lm_loss_weight", "freeze_layers")
+        for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):
+            if not 0 <= getattr(self, name) < 1:
+                raise UserError(f"{flag(name)} must be at least 0 and below 1")
+        if not 0 <= self.seed < 2**32:
+            raise UserError("--seed must be from 0 to 4294967295")
+        if not math.isfinite(self.grad_norm_clip):
+            raise UserError("--grad-norm-clip must be finite; 0 turns it off")
+        if min(self.eval_buckets, default=0) < 0:
+            raise UserError("--eval-buckets must not be negative")
+        if self.train_bt_model and self.objective:
+            raise UserError("--train-bt-model and --objective each name the loss: give one")
+        if self.train_bt_model and self.micro_batch_size == 1:
+            raise UserError("pairs need a --micro-batch-size above 1")
+        if self.num_labels not in (None, 1, 3) or self.precision not in ("auto", "fp32", "bf16"):
+            raise UserError("num_labels is 1 or 3, and precision is auto, fp32 or bf16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(TrainerConfig, Columns):
+    """Train a value model on labelled roll-outs. Run the same command again to resume."""
+
+    data_path: str = "VGS-AI/OpenR1-VM"
+    """A hub name, a save_to_disk folder, or a file, folder or pattern of files."""
+    validation_data_path: str | None = None
+    """The validation set. By default the data's validation split, else whole problems held out."""
+    dataset_name: str | None = None
+    """What trackers and the model card call the data."""
+    data_num_response: int | None = None
+    """Refuse the data unless each problem has this many roll-outs."""
+    num_epochs: float | None = None
+    """Passes over the training set, in place of --num-steps."""
+    total_batch_size: int = 128
+    """Roll-outs a step, over all ranks."""
+    small_group_size: int = 4
+    """Neighbouring roll-outs of a problem that are drawn together, and so share their prefix."""
+
+    run_name: str = "verifier"
+    """Names the run folder, the tracker's run and the hub repository."""
+    output_dir: str | None = None
+    """The run folder. By default runs/<run name>, under $SCRATCH where that is set."""
     eval_size: int = 128
     """Problems to evaluate on."""
     eval_every: int = 200
     """Steps between evaluations; off at 0 or less."""
-    eval_buckets: tuple[int, ...] = ()
-    """Where position buckets start, such as 0 1024 4096. By default they double in width."""
     save_every: int = 200
     """Steps between checkpoints; off at 0 or less."""
     max_keep_ckpts: int = 20
     """Keep this many of the newest checkpoints, and the best; all at 0 or less."""
+    best_by: str = "loss"
+    """The validation metric that picks the best checkpoint, such as loss, auroc_within or brier."""
     track: bool = False
     """Send the metrics to a tracker too. metrics.jsonl is always written."""
     tracker: Literal["tensorboard", "wandb", "neptune"] = "tensorboard"
@@ -113,25 +145,37 @@ class TrainConfig(Columns):
     debug: bool = False
     """Let every rank and the libraries log."""
 
+    config: Path | None = None
+    """A YAML file of flags, or a run's config.json. Flags on the command line win."""
+    dry_run: bool = False
+    """Check the data, and print how it is read and what the run would cost. It needs no GPU and loads no weights."""
+    dry_run_ranks: int = 1
+    """The number of ranks that --dry-run plans for."""
+    dry_run_gpu_gib: float | None = None
+    """Let --dry-run plan for bf16 on GPUs of this size, and not for this machine."""
+
     def __post_init__(self) -> None:
-        check_at_least(self, 1, "num_steps", "total_batch_size", "small_group_size", "max_length", "data_num_response")
-        check_at_least(self, 1, "micro_batch_tokens", "micro_batch_size", "lora_rank")
-        check_at_least(
-            self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib", "lm_loss_weight", "freeze_layers"
-        )
+        super().__post_init__()
+        check_at_least(self, 1, "total_batch_size", "small_group_size", "data_num_response")
+        check_at_least(self, 1, "dry_run_ranks", "dry_run_gpu_gib")
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
-        for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):
-            if not 0 <= getattr(self, name) < 1:
-                raise UserError(f"{flag(name)} must be at least 0 and below 1")
-        if not 0 <= self.seed < 2**32:
-            raise UserError("--seed must be from 0 to 4294967295")
-        if not math.isfinite(self.grad_norm_clip):
-            raise UserError("--grad-norm-clip must be finite; 0 turns it off")
-        if min(self.eval_buckets, default=0) < 0:
-            raise UserError("--eval-buckets must not be negative")
-        if self.train_bt_model and (self.total_batch_size % 2 or self.micro_batch_size == 1):
-            raise UserError("pairs need an even --total-batch-size, and a --micro-batch-size above 1")
+        if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
+            raise UserError("--num-epochs must be above 0")
+        if self.best_by.removeprefix("val/") not in (choices := LOWER_IS_BETTER + HIGHER_IS_BETTER):
+            raise UserError(f"--best-by is one of {', '.join(choices)}, and not {self.best_by}")
+        if not self.dry_run and (self.dry_run_ranks > 1 or self.dry_run_gpu_gib):
+            raise UserError("--dry-run-ranks and --dry-run-gpu-gib need --dry-run")
+
+    @classmethod
+    def expand(cls, args: list[str]) -> list[str]:
+        return with_config_file(args, {field.name: field.default for field in fields(cls)})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a run records of its flags, as JSON holds it."""
+        kept = {name: value for name, value in asdict(self).items() if not name.startswith(("config", "dry_run"))}
+        return json.loads(json.dumps(kept))
 
     @property
     def run_folder(self) -> Path:

@@ -1,51 +1,16 @@
-"""The model card, and uploads to the Hugging Face hub that neither hold up training nor end it."""
+"""Uploads to the Hugging Face hub that neither hold up training nor end it."""
 
 import threading
 from pathlib import Path
 from queue import SimpleQueue
 
-from huggingface_hub import HfApi, ModelCardData
+from huggingface_hub import HfApi
 
 from verifier.models.folders import weight_files
 from verifier.runtime.console import log
 from verifier.training.checkpoints import MANIFEST_FILE, OPTIMIZER_FOLDER, STATE_FILE
-from verifier.training.config import TrainConfig
 
 _PATIENCE, _SLOWEST_RATE = 60, 5e6  # seconds, bytes a second
-
-_CARD = """---
-{metadata}
----
-
-# A token-level value model
-
-At each token of a model's reasoning, it says how likely that reasoning is to end correct. It was trained with
-`verifier`, by the method of [Value-Guided Search for Efficient Chain-of-Thought
-Reasoning](https://arxiv.org/abs/2505.17373). `validation.json`, if it is here, holds its validation figures.
-
-{facts}
-
-Load it with `verifier.Scorer.from_pretrained`. transformers alone would load the backbone without the head.
-"""
-
-
-def write_model_card(folder: Path, config: TrainConfig, step: int) -> None:
-    facts = {
-        "run": config.run_name,
-        "backbone": _public_name(config.model_path),
-        "data": config.dataset_name or _public_name(config.data_path),
-        "objective": "Bradley-Terry" if config.train_bt_model else "cross-entropy at each roll-out token",
-        "labels": config.num_labels,
-        "step": f"{step} of {config.num_steps}",
-        "longest sequence": config.max_length,
-    }
-    lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
-    metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
-    (folder / "README.md").write_text(_CARD.format(metadata=metadata, facts=lines), encoding="utf-8")
-
-
-def _public_name(name: str) -> str:
-    return Path(name).name if Path(name).exists() else name
 
 
 class Uploader:

@@ -3,21 +3,22 @@
 import signal
 import sys
 import time
-from dataclasses import replace
 from datetime import timedelta
+
+import torch
 
 from verifier.data.labels import success
 from verifier.models.folders import validation_of
 from verifier.runtime.console import log, progress
 from verifier.runtime.ranks import Ranks, join_ranks
-from verifier.training.collate import Collator, prefetch, step_batches
+from verifier.training.collate import prefetch
 from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner, StepResult
 from verifier.training.run_folder import RunFolder, check_is_run_folder, finished_unsaved
-from verifier.training.setup import Inputs, build_learner, load_inputs
+from verifier.training.schedule import step_seed
+from verifier.training.setup import Inputs, build_trainer, load_inputs
 from verifier.training.signals import stop_requests
 from verifier.training.trackers import check_installed
-from verifier.training.validation import validate
+from verifier.training.trainer import Trainer
 
 
 def train(config: TrainConfig) -> None:
@@ -33,14 +34,12 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
     if ranks.on_first(lambda: finished_unsaved(inputs)):
         log.info("The run in %s is already finished", config.run_folder)
         return
-    learner = build_learner(inputs, ranks)
-    batches = step_batches(Collator(inputs.train, config, learner.budget, ranks))
-    outcome_only = replace(config, lm_loss_weight=0)  # Validation has no next-token loss.
-    validation = inputs.validation and Collator(inputs.validation, outcome_only, learner.budget, ranks)
+    trainer = build_trainer(inputs, ranks)
+    collator = trainer.collator(inputs.train)
 
     def evaluate(step: int) -> dict[str, float]:
         return (
-            validate(learner.model, validation, step) if validation and config.is_due(config.eval_every, step) else {}
+            trainer.validate(inputs.validation) if inputs.validation and config.is_due(config.eval_every, step) else {}
         )
 
     with RunFolder(inputs, ranks) as run:
@@ -49,20 +48,20 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         if start >= config.num_steps:
             log.info("The run in %s is already finished, at step %d", config.run_folder, start)
             return
-        _announce(inputs, learner)
+        _announce(inputs, trainer)
 
         steps = range(start + 1, config.num_steps + 1)
-        with stop_requests() as requests, progress(config.num_steps) as report:
+        batches = prefetch(lambda step: collator.batch(inputs.sampler.batch(step)), steps)
+        with stop_requests() as requests, progress(config.num_steps, every=10, lasting=True) as report:
             began = clock = time.perf_counter()
-            for step, batch in zip(steps, prefetch(batches, steps), strict=True):
-                waited = time.perf_counter() - clock
-                result = learner.step(step, batch)
+            for step, batch in zip(steps, batches, strict=True):
+                torch.manual_seed(step_seed(config.seed, step, 1 + ranks.rank))  # for dropout in the backbone
+                record = trainer.update(batch, clock)
                 stop = max(ranks.share(max(requests, default=0))) if step < config.num_steps else 0
-                record = _record(step, result, time.perf_counter() - clock, waited)
                 report(step, _line(record, config.num_steps, (time.perf_counter() - began) / (step - start)))
 
                 if stop or config.is_due(config.save_every, step):
-                    run.save(learner, record)  # First, since all that follows could fail.
+                    run.save(trainer, record)  # First, since all that follows could fail.
                 run.log(record, {} if stop else evaluate(step))
                 if stop:
                     log.info(
@@ -73,11 +72,14 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
         log.info("Finished %d steps in %s", config.num_steps, config.run_folder)
 
 
-def _announce(inputs: Inputs, learner: Learner) -> None:
-    trained, ranks = sum(parameter.numel() for parameter in learner.trained.values()), learner.ranks
-    dtype = str(learner.model.compute_dtype).removeprefix("torch.")
-    where = f"{ranks.size} x {ranks.device.type}, up to {learner.budget.tokens:,} tokens a pass"
+def _announce(inputs: Inputs, trainer: Trainer) -> None:
+    trained, ranks = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values()), trainer.ranks
+    dtype = str(trainer.model.compute_dtype).removeprefix("torch.")
+    where = f"{ranks.size} x {ranks.device.type}, up to {trainer.memory.budget.tokens:,} tokens a pass"
     log.info(f"Training {trained:,} weights in {dtype} on {where}")
+    log.info(
+        f"{inputs.config.num_steps:,} steps make {inputs.config.num_steps / inputs.sampler.steps_per_epoch:.3g} epochs"
+    )
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
             labels = data.index["label"][data.selected]
@@ -85,22 +87,6 @@ def _announce(inputs: Inputs, learner: Learner) -> None:
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
             if correct == 1 or not success(labels).any():
                 log.warning(f"{name.lower()} data in which all or none are correct cannot tell right from wrong")
-
-
-def _record(step: int, result: StepResult, seconds: float, waited: float) -> dict[str, float]:
-    outcome = {"train/loss": result.loss, "train/norm": result.norm}
-    if result.lm_loss:
-        outcome["train/lm_loss"] = result.lm_loss
-    return {
-        "step": step,
-        **(outcome if result.finite else {"train/skipped": 1}),
-        "train/lr": result.rate,
-        "train/perf/dt": seconds,
-        "train/perf/data_wait": waited,
-        "train/perf/tokens": result.tokens,
-        "train/perf/tokens_per_second": result.tokens / seconds,
-        "train/perf/tokens_saved": 1 - result.tokens / result.unshared_tokens,
-    }
 
 
 def _line(record: dict[str, float], num_steps: int, seconds_a_step: float) -> str:

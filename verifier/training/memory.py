@@ -2,26 +2,45 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 
+from verifier.data.load_balance import Budget
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.exactness import head_dim, kv_heads
-from verifier.models.next_token import CHUNK
 from verifier.models.tree import Tree
-from verifier.models.value_model import RecomputePlan, ValueModel
+from verifier.models.value_model import ValueModel
+from verifier.objectives.next_token import CHUNK
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
-from verifier.training.config import TrainConfig
+from verifier.training.config import TrainerConfig
+from verifier.training.recompute import RecomputePlan
 
 _CPU_ALLOWANCE, _CPU_TOKENS = 4 << 30, 8192
 _GPU_SHARE, _GPU_TOKENS = 0.6, (4096, 65536)
+
+
+class Hardware(NamedTuple):
+    ranks: int
+    gpu_bytes: float | None
+    """Free on the fullest GPU. None on CPUs."""
+    flash: bool
+
+    @classmethod
+    def of(cls, ranks: Ranks, dtype: torch.dtype) -> Self:
+        free = min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) if ranks.device.type == "cuda" else None
+        return cls(ranks.size, free, has_flash_kernel(ranks.device, dtype))
 
 
 @dataclass(frozen=True)
 class Memory:
     """In bytes. The estimates err on the high side."""
 
+    budget: Budget
+    state: float
+    """Weights, gradients and the optimiser's moments."""
+    recomputes: bool
     allowance: float
     """For activations."""
     layers: int
@@ -34,51 +53,69 @@ class Memory:
     gathered: float
     """What one layer keeps of each key that the GPU kernel gathers."""
 
-    def to_keep(self, tree: Tree) -> RecomputePlan:
+    def plan(self, tree: Tree) -> RecomputePlan:
         """Attention in as many layers as there is room for, and then whole layers."""
+        if not self.recomputes:
+            return RecomputePlan(self.layers, self.layers)
         spare = self.allowance - len(tree) * self.floor
         if spare <= 0 or math.isinf(self.kept):
             return RecomputePlan()
-        attention = len(tree) * self.attention + (len(tree.varlen.key_index) * self.gathered if self.gathered else 0)
-        whole = (spare - self.layers * attention) // (len(tree) * (self.kept - self.attention))
-        return RecomputePlan(int(max(0, min(self.layers, whole))), int(min(self.layers, spare // attention)))
+        attention = self._attention(tree)
+        kept = (spare - self.layers * attention) // (len(tree) * (self.kept - self.attention))
+        return RecomputePlan(int(max(0, min(self.layers, kept))), int(min(self.layers, spare // attention)))
+
+    def activations(self, tree: Tree) -> float:
+        """What a pass over `tree` holds at its peak, under its plan."""
+        plan = self.plan(tree)
+        kept = plan.layers * len(tree) * (self.kept - self.attention) if plan.layers else 0
+        return len(tree) * self.floor + plan.attention * self._attention(tree) + kept
+
+    def _attention(self, tree: Tree) -> float:
+        return len(tree) * self.attention + (len(tree.varlen.key_index) * self.gathered if self.gathered else 0)
 
 
-def estimate_memory(model: ValueModel, config: TrainConfig, ranks: Ranks) -> Memory:
-    """Call it while the model is whole and on the CPU."""
+def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware) -> Memory:
+    """Call it before the model is sharded or moved."""
     width, item, layers = model.config.hidden_size, model.compute_dtype.itemsize, len(model.layers)
     weights = list(model.layers[0].parameters()) if layers else []
     kept = 1.5 * item * sum(sum(weight.shape) for weight in weights if weight.ndim == 2) + 16 * width
     floor = 4 * width * layers + 3 * kept
-    flash = has_flash_kernel(ranks.device, model.compute_dtype)
-    linear = flash or (ranks.device.type == "cpu" and not config.attention_dropout)
+    linear = hardware.flash or (hardware.gpu_bytes is None and not config.attention_dropout)
     if not linear or any(weight.ndim > 2 for weight in weights):  # Masked attention and experts are not modelled.
-        kept = float("inf")
+        kept = math.inf
+    each_head = 2 * item * head_dim(model.config)  # a query and an output, or a key and a value
+    keys = each_head * kv_heads(model.config)
+    attention = each_head * model.config.num_attention_heads + keys
 
+    state = _state_bytes(model, config, hardware.ranks)
     allowance: float = _CPU_ALLOWANCE
     if config.activation_gib is not None:
         allowance = config.activation_gib * 2**30
-    elif ranks.device.type == "cuda":
-        sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
-        each = 20 if config.sharding == "ddp" and ranks.size > 1 else 16  # with gradient, moments and DDP's bucket
-        state = sum(size * (each if trained else 4) for size, trained in sizes)
-        state = state // ranks.size if config.sharding == "fsdp" else state + item * sum(size for size, _ in sizes)
-        if config.lm_loss_weight:  # Copies of the output layer and of its gradient, and one chunk's logits.
-            state += model.config.vocab_size * (12 * width + 10 * CHUNK)
-        allowance = _GPU_SHARE * (min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) - state)
+    elif hardware.gpu_bytes is not None:
+        allowance = _GPU_SHARE * (hardware.gpu_bytes - state)
         if allowance <= 0:
             raise UserError(
                 f"the weights and the optimiser need about {state / 2**30:.0f} GiB on each GPU, more than is free: "
                 "use --sharding fsdp on more GPUs, or --lora-rank"
             )
-    each_head = 2 * item * head_dim(model.config)  # a query and an output, or a key and a value
-    keys = each_head * kv_heads(model.config)
-    return Memory(allowance, layers, kept, floor, each_head * model.config.num_attention_heads + keys, flash * keys)
+
+    tokens = _CPU_TOKENS
+    if hardware.gpu_bytes is not None:  # As many as fit, since only roll-outs in one micro-batch share their prefix.
+        each = floor + layers * (attention if config.gradient_checkpointing else kept)
+        tokens = int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], allowance / each)))
+    budget = Budget(config.micro_batch_tokens or tokens, config.micro_batch_size, model.pair_cost)
+    recomputes = config.gradient_checkpointing
+    return Memory(budget, state, recomputes, allowance, layers, kept, floor, attention, hardware.flash * keys)
 
 
-def default_micro_batch_tokens(memory: Memory, config: TrainConfig, device: torch.device) -> int:
-    """As many as fit, since only roll-outs in one micro-batch share their prefix."""
-    if device.type == "cpu":
-        return _CPU_TOKENS
-    each = memory.floor + memory.layers * (memory.attention if config.gradient_checkpointing else memory.kept)
-    return int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], memory.allowance / each)))
+def _state_bytes(model: ValueModel, config: TrainerConfig, ranks: int) -> float:
+    sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
+    each = 20 if config.sharding == "ddp" and ranks > 1 else 16  # with gradient, moments and DDP's bucket
+    state = sum(size * (each if trained else 4) for size, trained in sizes)
+    if config.sharding == "fsdp":
+        state //= ranks
+    else:  # the weights again, cast for the matrix products
+        state += model.compute_dtype.itemsize * sum(size for size, _ in sizes)
+    if config.lm_loss_weight:  # Copies of the output layer and of its gradient, and one chunk's logits.
+        state += model.config.vocab_size * (12 * model.config.hidden_size + 10 * CHUNK)
+    return state

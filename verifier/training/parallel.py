@@ -8,26 +8,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from verifier.models.value_model import ValueModel
 from verifier.runtime.ranks import Ranks
-from verifier.training.collate import idle_batch
-from verifier.training.config import TrainConfig
+from verifier.training.collate import MicroBatch
+from verifier.training.losses import LossModel
 
 
-def distribute(model: ValueModel, config: TrainConfig, ranks: Ranks) -> nn.Module:
+def distribute(model: LossModel, sharding: str, ranks: Ranks, idle: MicroBatch) -> nn.Module:
     """Move `model` to its device, and return the module that training passes go through."""
     if ranks.size == 1:
         return model.to(ranks.device)
-    if config.sharding == "fsdp":
+    if sharding == "fsdp":
         return _shard(model, ranks)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it.
         replica = DistributedDataParallel(model.to(ranks.device), broadcast_buffers=False, gradient_as_bucket_view=True)
     # DDP regroups its buckets after the first pass, which changes the order of its sums. With that pass
     # made here, a resumed run adds up exactly as an unbroken one does.
-    idle = idle_batch(config, ranks)
-    logits, next_token_loss = replica(idle.tree, idle.read, next_tokens=idle.next_tokens)
-    (logits.sum() + next_token_loss).backward()
+    replica(idle.tree, idle.terms, idle.roll_outs).losses.sum().backward()
     model.zero_grad()
     return replica
 
@@ -42,14 +39,14 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _shard(model: ValueModel, ranks: Ranks) -> nn.Module:
+def _shard(model: LossModel, ranks: Ranks) -> nn.Module:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     # Layers' weights travel in the compute dtype. The embedding, the residual stream and the head stay in fp32.
-    policy = MixedPrecisionPolicy(model.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for layer in model.layers:
+    policy = MixedPrecisionPolicy(model.model.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
     return model

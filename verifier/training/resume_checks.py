@@ -14,6 +14,7 @@ FIXED_SETTINGS = (
     "max_length",
     "num_labels",
     "train_bt_model",
+    "objective",
     "lm_loss_weight",
     "freeze_layers",
     "lora_rank",

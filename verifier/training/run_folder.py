@@ -1,34 +1,34 @@
 """All that a run writes: its settings, its metrics and its checkpoints. Every rank calls; rank 0 writes."""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from verifier.models.folders import VALIDATION_FILE
-from verifier.models.storage import save_model
+from verifier.models.folders import VALIDATION_FILE, run_settings
 from verifier.runtime.console import log
-from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.errors import UserError
 from verifier.runtime.files import write_json
 from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.checkpoints import RunState
-from verifier.training.hub import Uploader, write_model_card
-from verifier.training.learner import Learner
+from verifier.training.config import TrainConfig
+from verifier.training.hub import Uploader
 from verifier.training.metrics_log import MetricsLog
+from verifier.training.model_folder import model_card, write_model_folder
 from verifier.training.setup import Inputs
 from verifier.training.trackers import Tracker
+from verifier.training.trainer import Trainer
 
 
 def check_is_run_folder(folder: Path) -> None:
-    if (folder / "config.json").exists() and "num_steps" not in _stored_settings(folder):
+    if (folder / "config.json").exists() and "num_steps" not in run_settings(folder):
         raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
 
 
 def finished_unsaved(inputs: Inputs) -> bool:
     """Whether this very run has gone to its end before, with saving off."""
     config = inputs.config
-    if config.save_every > 0 or _stored_settings(config.run_folder) != _description(inputs):
+    stored = TrainConfig().settings | run_settings(config.run_folder)  # A run older than a flag had its default.
+    if config.save_every > 0 or stored != _description(inputs):
         return False
     return MetricsLog(config.run_folder).reaches(config.num_steps)
 
@@ -50,28 +50,24 @@ class RunFolder:
         if self.uploader and not any(failure):
             self.uploader.finish()
 
-    def save(self, learner: Learner, record: dict[str, float]) -> None:
-        inputs, step, weights = self.inputs, int(record["step"]), learner.weights()
+    def save(self, trainer: Trainer, record: dict[str, float]) -> None:
+        inputs, step, weights = self.inputs, trainer.steps_taken, trainer.weights()
 
         def write_model(folder: Path) -> None:
-            if not all(weight.isfinite().all() for weight in weights.values()):
-                raise RunError(f"the weights are non-finite at step {step}, so they are not saved. Lower --max-lr.")
-            save_model(folder, learner.model, weights)
-            write_model_card(folder, inputs.config, step)
-            if inputs.prompt_format:
-                inputs.prompt_format.save(folder)
+            card = model_card(inputs.config, inputs.objective, step)
+            write_model_folder(folder, trainer.model, weights, inputs.prompt_format, card)
 
         state = RunState(
             step=step,
-            updates=learner.updates,
-            skipped_in_a_row=learner.skipped_in_a_row,
+            updates=trainer.optimizer.updates,
+            skipped_in_a_row=trainer.optimizer.skipped_in_a_row,
             record=record,
             metrics_bytes=self.ranks.on_first(self.metrics.sync),
-            settings=inputs.settings,
+            settings=inputs.config.settings,
             fingerprints=inputs.fingerprints,
             tracker_id=self.tracker.id if self.tracker else None,
         )
-        checkpoints.save(self.path, state, learner.resume_tensors(), write_model, self.ranks)
+        checkpoints.save(self.path, state, trainer.optimizer.resume_tensors(), write_model, self.ranks)
 
     def log(self, record: dict[str, float], figures: dict[str, float]) -> None:
         """End a step: write its line, and if it has a checkpoint, note the figures there, upload it and prune."""
@@ -87,7 +83,7 @@ class RunFolder:
         write_json(self.path / "config.json", _description(self.inputs))
         step = saved.step if saved else 0
         if config.track and step < config.num_steps:
-            self.tracker = Tracker(config, self.inputs.settings, saved.tracker_id if saved else None, step)
+            self.tracker = Tracker(config, self.inputs.config.settings, saved.tracker_id if saved else None, step)
         if config.push_to_hub:
             self.uploader = Uploader(config.run_name)
 
@@ -98,6 +94,8 @@ class RunFolder:
             self.tracker.log(record | figures)
         if checkpoint.exists():
             if figures:
+                if (best_by := f"val/{self.inputs.config.best_by.removeprefix('val/')}") not in figures:
+                    log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
                 write_json(checkpoint / VALIDATION_FILE, figures)
             if self.uploader:
                 self.uploader.submit(checkpoint)
@@ -107,10 +105,4 @@ class RunFolder:
 
 
 def _description(inputs: Inputs) -> dict[str, object]:
-    return inputs.settings | {"data_fingerprint": inputs.train.fingerprint}
-
-
-def _stored_settings(folder: Path) -> dict[str, object]:
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads((folder / "config.json").read_text())
-    return {}
+    return inputs.config.settings | {"data_fingerprint": inputs.train.fingerprint}

@@ -1,43 +1,60 @@
 """From the flags, and the newest checkpoint if there is one, to all that the loop needs."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
-from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, weights_fingerprint
-from verifier.models.storage import load_config, load_head, load_lm_head, load_model
+from verifier.models.storage import check_has_weights, load_config
+from verifier.objectives.base import Batches, Objective
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.checkpoints import RunState
 from verifier.training.config import TrainConfig
-from verifier.training.learner import Learner
+from verifier.training.losses import choose_objective
+from verifier.training.model_setup import fill_defaults, load_prompt_format, load_trainable
 from verifier.training.resume_checks import check_changes
 from verifier.training.splits import load_splits
+from verifier.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Inputs:
     config: TrainConfig
-    """With the defaults that depend on the model filled in."""
+    """With the defaults that depend on the model and the data filled in."""
     base: Path
+    objective: Objective
     prompt_format: PromptFormat | None
     train: RollOuts
     validation: RollOuts | None
+    sampler: Batches
     fingerprints: dict[str, str | None]
-    checkpoint: Path | None
-    saved: RunState | None
+    checkpoint: Path | None = None
+    saved: RunState | None = None
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return json.loads(json.dumps(asdict(self.config)))
+
+def read_inputs(config: TrainConfig, base: Path) -> Inputs:
+    """Check the flags and the data against the model in `base`, whose weights need not be there."""
+    objective = choose_objective(config)
+    config = fill_defaults(config, base, objective)
+    soft_labels = config.num_labels == 1 and objective.gives_probabilities
+    train, validation, prompt_format = load_splits(
+        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels
+    )
+    sampler = objective.sampler(train.sampler_index, config.total_batch_size, config.small_group_size, config.seed)
+    if config.num_epochs:
+        config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
+    fingerprints = {
+        "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
+        "training data": train.fingerprint,
+        "validation data": validation.fingerprint if validation else None,
+    }
+    return Inputs(config, base, objective, prompt_format, train, validation, sampler, fingerprints)
 
 
 def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
@@ -46,43 +63,31 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
 
     def load() -> Inputs:
         base, model_fingerprint = _find_base(config, checkpoint, saved)
-        backbone = load_config(base)
-        check_length(backbone, config.max_length)
-        filled = _fill_defaults(config, base)
-        tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-        prompt_format = PromptFormat.load(base, tokenizer, config.system_prompt)
-        train, validation, prompt_format = load_splits(filled, prompt_format, backbone.vocab_size)
-        fingerprints = {
-            "model": model_fingerprint,
-            "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
-            "training data": train.fingerprint,
-            "validation data": validation.fingerprint if validation else None,
-        }
-        return Inputs(filled, base, prompt_format, train, validation, fingerprints, checkpoint, saved)
+        check_has_weights(base)
+        inputs = read_inputs(config, base)
+        fingerprints = {"model": model_fingerprint} | inputs.fingerprints
+        return replace(inputs, fingerprints=fingerprints, checkpoint=checkpoint, saved=saved)
 
     inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.
     if any(other != inputs.fingerprints for other in ranks.share(inputs.fingerprints)):
         raise UserError("the ranks see different data or models: the paths must hold the same files on every node")
     if saved:
-        check_changes(saved, inputs.settings, inputs.fingerprints)
+        check_changes(saved, inputs.config.settings, inputs.fingerprints)
     if inputs.prompt_format is None:
         log.warning("%s has no tokenizer, so checkpoints will read ids only; --tokenizer-path adds one", inputs.base)
     return inputs
 
 
-def build_learner(inputs: Inputs, ranks: Ranks) -> Learner:
-    config = inputs.config
-    torch.manual_seed(config.seed)
-    weights = inputs.checkpoint if inputs.checkpoint and not config.lora_rank else inputs.base
-    model = load_model(weights, config.num_labels, config.attention_dropout)
-    if config.lm_loss_weight:
-        model.lm_head = load_lm_head(weights)
-    learner = Learner(model, config, ranks)
-    if inputs.checkpoint and inputs.saved:
-        learner.updates, learner.skipped_in_a_row = inputs.saved.updates, inputs.saved.skipped_in_a_row
-        checkpoints.load_tensors(inputs.checkpoint, learner.resume_tensors(), ranks)
-        log.info("Resuming from %s", inputs.checkpoint)
-    return learner
+def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
+    config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
+    model = load_trainable(checkpoint if checkpoint and not config.lora_rank else inputs.base, config)
+    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks)
+    if checkpoint and saved:
+        trainer.steps_taken = saved.step
+        trainer.optimizer.updates, trainer.optimizer.skipped_in_a_row = saved.updates, saved.skipped_in_a_row
+        checkpoints.load_tensors(checkpoint, trainer.optimizer.resume_tensors(), ranks)
+        log.info("Resuming from %s", checkpoint)
+    return trainer
 
 
 def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | None) -> tuple[Path, str | None]:
@@ -99,17 +104,3 @@ def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | N
             return checkpoint, saved.fingerprints["model"]
         raise
     return base, weights_fingerprint(base)
-
-
-def _fill_defaults(config: TrainConfig, base: Path) -> TrainConfig:
-    head = load_head(base)
-    own: Any = len(head["score.2.weight"]) if head else None
-    if own and config.num_labels not in (None, own):
-        raise UserError(f"{base} has a head with {own} labels, and --num-labels is {config.num_labels}")
-    if own not in (None, 1, 3):
-        raise UserError(f"{base} has a head with {own} labels, and training needs 1 or 3")
-    return replace(
-        config,
-        num_labels=own or config.num_labels or (1 if config.train_bt_model else 3),
-        lora_rank=config.lora_rank or (16 if config.use_dora else None),
-    )

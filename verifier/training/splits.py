@@ -3,23 +3,21 @@
 import numpy as np
 
 from verifier.data.dataset import RollOuts, load_roll_outs
-from verifier.data.layouts import located
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.token_table import open_token_table
 from verifier.runtime.console import log
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 from verifier.training.config import TrainConfig
 
 
 def load_splits(
-    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int
+    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int, soft_labels: bool
 ) -> tuple[RollOuts, RollOuts | None, PromptFormat | None]:
     """The training set, the validation set, and the format that both are in."""
 
     def load(source: Source) -> RollOuts:
         table = open_token_table(source, config, prompt_format)
-        soft_labels = config.num_labels == 1 and not config.train_bt_model
         return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels)
 
     splits = open_splits(config.data_path)

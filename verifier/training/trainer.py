@@ -1,154 +1,203 @@
-"""The model with its optimiser: one step of learning, and the tensors that a checkpoint must hold."""
+"""`Trainer`: a value model with its losses and its optimiser. `verifier train` adds a data set and a run folder."""
 
+import copy
 import math
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from verifier.data.load_balance import Budget
+from verifier.data.dataset import RollOuts, load_roll_outs
+from verifier.data.encoder import Encoder
+from verifier.data.prompt_format import PromptFormat
+from verifier.data.token_table import token_table_of
+from verifier.data.transcript import Finished, Items, as_transcripts
+from verifier.inference.engine import Engine, default_device, for_inference
+from verifier.inference.scorer import Scorer
+from verifier.models.folders import find_model
 from verifier.models.value_model import ValueModel
-from verifier.models.values import bradley_terry_losses, outcome_losses
-from verifier.runtime.console import log
+from verifier.objectives import Objective
+from verifier.objectives.next_token import NextToken
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
-from verifier.training.collate import MicroBatch
-from verifier.training.config import TrainConfig
-from verifier.training.lora import add_adapters, merged
-from verifier.training.memory import default_micro_batch_tokens, estimate_memory
+from verifier.training.collate import Batch, Collator, idle_batch
+from verifier.training.config import TrainerConfig
+from verifier.training.lora import merged
+from verifier.training.losses import LossModel, choose_objective
+from verifier.training.memory import Hardware, estimate_memory
+from verifier.training.model_folder import model_card, save_new_folder, write_model_folder
+from verifier.training.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.optimizer import Optimizer
 from verifier.training.parallel import accumulating, distribute, full_tensor
-from verifier.training.schedule import learning_rate
-
-MAX_SKIPPED_IN_A_ROW = 5
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """Over all ranks."""
-
-    loss: float
-    lm_loss: float
-    norm: float
-    rate: float
-    tokens: int
-    unshared_tokens: int
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss + self.lm_loss + self.norm)
+from verifier.training.recompute import compile_layers, unwrapped_name, wrap_layers
+from verifier.training.schedule import learning_rate, step_seed
+from verifier.training.validation import validate
 
 
-class Learner:
-    def __init__(self, model: ValueModel, config: TrainConfig, ranks: Ranks) -> None:
-        self.model, self.config, self.ranks = model, config, ranks
-        if config.lora_rank:
-            add_adapters(model, config.lora_rank, config.use_dora)
-        if config.freeze_layers:
-            _freeze_lowest(model, config.freeze_layers)
+class Trainer:
+    """Lists in and metrics out, on any thread. It writes no file unless asked, sets no signal, and never exits.
+
+    The public methods are `from_pretrained`, `step`, `evaluate`, `save` and `scorer`. The rest serves the command.
+    """
+
+    def __init__(
+        self,
+        model: ValueModel,
+        prompt_format: PromptFormat | None,
+        objective: Objective,
+        config: TrainerConfig,
+        ranks: Ranks,
+    ) -> None:
+        self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
+        self.objectives = [objective, NextToken(model)] if config.lm_loss_weight else [objective]
+        self.steps_taken = 0
+        self._lock = threading.Lock()
         model.set_precision(config.precision, ranks.device)
-        self.memory = estimate_memory(model, config, ranks)
-        tokens = config.micro_batch_tokens or default_micro_batch_tokens(self.memory, config, ranks.device)
-        self.budget = Budget(tokens, config.micro_batch_size, model.pair_cost)
-        if config.compile:
-            model.compile_layers()
-        if config.gradient_checkpointing:
-            model.checkpoint_layers()
-        self.module = distribute(model.train(), config, ranks)
-        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        groups = [
-            {"params": [p for p in self.trained.values() if p.ndim >= 2], "weight_decay": config.weight_decay},
-            {"params": [p for p in self.trained.values() if p.ndim < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(config.beta1, config.beta2), eps=1e-6, fused=True)
-        self.updates = self.skipped_in_a_row = 0
+        self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
 
-    def step(self, step: int, batches: list[MicroBatch]) -> StepResult:
-        try:
-            losses = self.accumulate(step, batches)
-        except torch.OutOfMemoryError:
-            raise RunError(
-                f"step {step} ran out of memory. Run again with --micro-batch-tokens below {self.budget.tokens}, "
-                "or with --activation-gib 0."
-            ) from None
-        gradients = [p.grad for p in self.trained.values() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients)
-        if self.config.grad_norm_clip > 0:
-            torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self.config.grad_norm_clip, norm)
+        wrap_layers(model)
+        self.loss_model = LossModel(model).train()
+        self._module = distribute(self.loss_model, config.sharding, ranks, idle_batch(self.objectives, ranks.device))
+        if config.compile:  # Last, so that it is tuned on a real batch and not on DDP's first, idle one.
+            compile_layers(model)
+        trained = {unwrapped_name(name): p for name, p in model.named_parameters() if p.requires_grad}
+        self.optimizer = Optimizer(trained, config)
 
-        counts = np.sum([(len(b.tree), b.unshared_tokens) for b in batches if len(b.roll_outs)] or [(0, 0)], axis=0)
-        sums = self.ranks.sum(torch.cat([losses.double(), batches[0].tree.to_device(counts)]))
-        loss, lm_loss, tokens, unshared = sums.tolist()  # The step's one wait for the device.
-        result = StepResult(
-            loss, lm_loss, float(full_tensor(norm)), learning_rate(step, self.config), int(tokens), int(unshared)
-        )
-        if result.finite:
-            for group in self.optimizer.param_groups:
-                group["lr"] = result.rate
-            self.optimizer.step()
-            self.updates, self.skipped_in_a_row = self.updates + 1, 0
-        else:
-            self._skip(step)
-        self.optimizer.zero_grad()
-        return result
+    @classmethod
+    def from_pretrained(cls, model_path: str | Path, **options: Any) -> "Trainer":
+        """Takes `device`, and `verifier train`'s flags for the model, the loss and the optimiser.
 
-    def accumulate(self, step: int, batches: list[MicroBatch]) -> Tensor:
-        """Leave the step's gradient on every rank, and return this rank's part of its outcome and next-token loss."""
-        head_seed, own_seed = (_mix(self.config.seed, step, stream) for stream in (0, 1 + self.ranks.rank))
-        torch.manual_seed(own_seed)  # No generator's state needs saving.
-        total = torch.zeros(2, device=self.ranks.device)
-        for batch in batches:
-            self.model.kept = self.memory.to_keep(batch.tree)
-            with accumulating(self.module, last=batch is batches[-1]):
-                output = self.module(batch.tree, batch.read, self.config.p_dropout, head_seed, batch.next_tokens)
-                losses = torch.stack([self._outcome_loss(output.logits, batch), output.next_token_loss])
-                losses = losses / self.config.total_batch_size
-                loss = losses[0] + self.config.lm_loss_weight * losses[1]
-                (loss * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
+        The learning rate is constant unless `num_steps` is given.
+        """
+        device = torch.device(options.pop("device", None) or default_device())
+        if options.get("num_steps") is None:
+            if options.get("warmup_steps"):
+                raise UserError("warmup_steps needs num_steps, without which the learning rate is constant")
+            options |= {"num_steps": TrainerConfig.num_steps, "disable_lr_schedule": True}
+        config = TrainerConfig(model_path=str(model_path), **options)
+        base, objective = find_model(model_path), choose_objective(config)
+        config = fill_defaults(config, base, objective)
+        with torch.inference_mode(False):
+            model = load_trainable(base, config)
+            return cls(model, load_prompt_format(config, base), objective, config, Ranks(0, 1, device))
+
+    def step(
+        self, prompts: Items, completions: Items, labels: Sequence[Any], *, finished: Finished = True
+    ) -> dict[str, float]:
+        """Make one update on these roll-outs, and return its line of metrics.jsonl."""
+        began = time.perf_counter()
+        data = self._read(prompts, completions, labels, finished)
+        items = self.objectives[0].items(data.sampler_index)
+        if not len(items):
+            raise UserError("pairs need a prompt with both a correct and a failed roll-out, and there is none")
+        return self.update(self.collator(data).batch(items), began)
+
+    def evaluate(
+        self, prompts: Items, completions: Items, labels: Sequence[Any], *, finished: Finished = True
+    ) -> dict[str, float]:
+        """The `val/` metrics on these roll-outs."""
+        return self.validate(self._read(prompts, completions, labels, finished))
+
+    def save(self, folder: str | Path) -> None:
+        """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
+        with self._alone():
+            card, weights = model_card(self.config, self.objectives[0], self.steps_taken), self.weights()
+            save_new_folder(
+                Path(folder).expanduser(),
+                lambda path: write_model_folder(path, self.model, weights, self.prompt_format, card),
+            )
+
+    def scorer(self) -> Scorer:
+        """A `Scorer` on a copy of the weights as they are now."""
+        config, device = self.config, self.ranks.device
+        with self._alone():
+            model = for_inference(copy.deepcopy(self.model), config.precision, device)
+        encoder = Encoder(self.prompt_format, model.config.vocab_size, config.max_length, "refuse")
+        return Scorer(encoder, Engine(model, device, cache_gib=1))
+
+    def collator(self, data: RollOuts) -> Collator:
+        return Collator(data, self.objectives, self.memory.budget, self.ranks, self.config.sharding == "fsdp")
+
+    def update(self, batch: Batch, began: float) -> dict[str, float]:
+        """The next step. `began` is when the caller started to wait for `batch`."""
+        with self._alone():
+            step, waited = self.steps_taken + 1, time.perf_counter() - began
+            try:
+                losses = self.accumulate(step, batch)
+                norm = self.optimizer.clip()
+                counted = [(len(x.tree), sum(map(len, x.paths))) for x in batch.micro_batches if len(x.roll_outs)]
+                counts = batch.micro_batches[0].tree.to_device(np.sum([(0, 0), *counted], axis=0))
+                *sums, tokens, unshared = self.ranks.sum(torch.cat([losses, counts])).tolist()  # waits for the device
+                metrics = dict(zip(["train/loss", "train/lm_loss"], sums, strict=False)) | {"train/norm": float(norm)}
+                rate = learning_rate(step, self.config)
+                if math.isfinite(sum(metrics.values())):
+                    self.optimizer.update(rate)
+                else:
+                    self.optimizer.skip(step)
+                    metrics = {"train/skipped": 1}
+            except torch.OutOfMemoryError:
+                raise RunError(
+                    f"step {step} ran out of memory. Run again with --micro-batch-tokens below "
+                    f"{self.memory.budget.tokens}, or with --activation-gib 0."
+                ) from None
+            finally:
+                self.optimizer.adamw.zero_grad()
+            self.steps_taken, seconds = step, time.perf_counter() - began
+        return {
+            "step": step,
+            **metrics,
+            "train/lr": rate,
+            "train/perf/dt": seconds,
+            "train/perf/data_wait": waited,
+            "train/perf/tokens": int(tokens),
+            "train/perf/tokens_per_second": tokens / seconds,
+            "train/perf/tokens_saved": 1 - tokens / unshared,
+        }
+
+    def accumulate(self, step: int, batch: Batch) -> Tensor:
+        """Leave the step's gradient on every rank, and return this rank's part of each objective's loss."""
+        config, nothing = self.config, np.empty(0, np.int64)
+        to_device = batch.micro_batches[0].tree.to_device
+        per_item = to_device(np.array([objective.item_size / batch.size for objective in self.objectives]))
+        weights = to_device(np.array([1, config.lm_loss_weight][: len(self.objectives)], np.float64))
+        total, seed = torch.zeros_like(per_item), step_seed(config.seed, step, 0)
+        for micro in batch.micro_batches:
+            plan = self.memory.plan(micro.tree)
+            with accumulating(self._module, last=micro is batch.micro_batches[-1]):
+                sums = self._module(micro.tree, micro.terms, nothing, plan, config.p_dropout, seed).losses
+                losses = sums * per_item * bool(len(micro.roll_outs))
+                (losses @ weights * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
             total += losses.detach()
         return total
 
+    def validate(self, data: RollOuts) -> dict[str, float]:
+        with self._alone():
+            collator = replace(self.collator(data), objectives=self.objectives[:1])
+            return validate(self.loss_model, collator, self.steps_taken, self.config.eval_buckets)
+
     def weights(self) -> dict[str, Tensor]:
         """On rank 0 the whole model, on the CPU, as a model folder holds it. Every rank must call it."""
-        gathered = ((name, full_tensor(weight)) for name, weight in self.model.state_dict().items())
+        gathered = ((unwrapped_name(name), full_tensor(weight)) for name, weight in self.model.state_dict().items())
         return merged({name: weight.cpu() for name, weight in gathered if self.ranks.first})
 
-    def resume_tensors(self) -> dict[str, Tensor]:
-        """The live tensors that resuming needs beside the model folder: save them, or load into them."""
-        tensors: dict[str, Tensor] = {}
-        for name, parameter in self.trained.items():
-            state = self.optimizer.state[parameter]
-            if not state:
-                state["step"] = torch.tensor(float(self.updates), device=self.ranks.device)
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-            tensors |= {f"{name}.{moment}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
-            if self.config.lora_rank:  # The model folder has them merged.
-                tensors[name] = parameter.detach()
-        return tensors
+    def _read(self, prompts: Items, completions: Items, labels: Sequence[Any], finished: Finished) -> RollOuts:
+        transcripts = as_transcripts(prompts, completions, finished)
+        if isinstance(labels, str) or len(labels) != len(transcripts):
+            raise UserError(f"there are {len(transcripts)} roll-outs, and labels must be a list of as many")
+        labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
+        soft_labels = self.model.num_labels == 1 and self.objectives[0].gives_probabilities
+        table = token_table_of(labelled, self.prompt_format)
+        return load_roll_outs(table, "the batch", self.config.max_length, self.model.config.vocab_size, soft_labels)
 
-    def _outcome_loss(self, logits: Tensor, batch: MicroBatch) -> Tensor:
-        weights = batch.tree.to_device(batch.weights)
-        if self.config.train_bt_model:
-            return (bradley_terry_losses(logits) * weights.view(-1, 2).sum(1)).sum()
-        return (outcome_losses(logits, batch.tree.to_device(batch.labels)) * weights).sum()
-
-    def _skip(self, step: int) -> None:
-        self.skipped_in_a_row += 1
-        log.warning("step %d has a non-finite loss or gradient, so it makes no update", step)
-        if self.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, self.config.num_steps):
-            raise RunError(
-                f"the loss or the gradient was non-finite for {self.skipped_in_a_row} steps in a row. "
-                "Run again with a lower --max-lr, or with --precision fp32."
-            )
-
-
-def _freeze_lowest(model: ValueModel, count: int) -> None:
-    if count > len(model.layers):
-        raise UserError(f"--freeze-layers is {count}, and the backbone has {len(model.layers)}")
-    embeddings = [module for module in model.model.modules() if isinstance(module, nn.Embedding)]
-    for module in [*embeddings, *model.layers[:count]]:
-        module.requires_grad_(False)
-
-
-def _mix(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """One thread at a time, and none of the caller's modes: an RL loop may call from inside no_grad or autocast."""
+        with self._lock, torch.inference_mode(False), torch.autocast(self.ranks.device.type, enabled=False):
+            yield

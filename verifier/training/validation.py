@@ -1,74 +1,104 @@
 """Evaluation during training: every validation roll-out once, on any number of ranks."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from verifier.data.dataset import RollOuts
 from verifier.data.labels import success
+from verifier.data.sampler import Index
 from verifier.evaluation import metrics
-from verifier.models.value_model import ValueModel
-from verifier.models.values import log_odds, outcome_losses
+from verifier.models.values import log_odds
+from verifier.objectives import Objective, Output
 from verifier.runtime.console import log, show_table
+from verifier.runtime.errors import UserError
 from verifier.training.collate import Collator, prefetch
+from verifier.training.losses import LossModel, item_losses
 
 
 class Scored(NamedTuple):
     roll_out: int
-    loss: float
     scores: np.ndarray
+    """Log-odds at each token that has a label."""
+    last_logits: np.ndarray
+    last_hidden: np.ndarray
 
 
-def validate(model: ValueModel, collator: Collator, step: int) -> dict[str, float]:
-    """The `val/` figures, on rank 0, which also prints them."""
-    parts = collator.ranks.gather(_score_own(model, collator))
+@torch.no_grad()
+def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Sequence[int]) -> dict[str, float]:
+    """The `val/` metrics, on rank 0, which also prints them."""
+    data, (objective,) = collator.data, collator.objectives
+    singles = objective.item_size == 1
+    try:
+        parts = collator.ranks.gather(_score(model.eval(), collator if singles else replace(collator, objectives=[])))
+    finally:
+        model.train()
     if not parts:
         return {}
-    scored = sorted((item for part in parts for item in part), key=lambda item: item.roll_out)
-    if not all(math.isfinite(item.loss) for item in scored):
-        log.warning("step %d gives non-finite values on the validation set, so it has no figures", step)
+    scored = sorted((item for part, _ in parts for item in part), key=lambda item: item.roll_out)
+    loss = sum(total for _, total in parts) / len(scored) if singles else _loss_by_problem(objective, data, scored)
+    scores = [item.scores for item in scored]
+    if not np.isfinite(loss or 0) or not all(np.isfinite(row).all() for row in scores):
+        log.warning("step %d gives non-finite values on the validation set, so it has no metrics", step)
         return {"val/n_rollouts": len(scored)}
 
-    ids, scores = [item.roll_out for item in scored], [item.scores for item in scored]
-    targets, problems = success(collator.data.index["label"][ids]), collator.data.index["problem"][ids]
+    targets, problems = success(data.sampler_index.labels), data.sampler_index.problems
     last, correct = np.array([row[-1] for row in scores]), targets >= 0.5
     within = metrics.aurocs_within(last, correct, problems)
-    losses = _pair_losses(last, correct, problems) if collator.config.train_bt_model else [x.loss for x in scored]
     figures = {
-        "loss": float(np.mean(losses)) if losses else None,
+        "loss": loss,
         "n_rollouts": len(scored),
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
         "auroc_last": metrics.auroc(last, correct),
         "auroc_within": float(np.mean(within)) if within else None,
-        "temperature": None if collator.config.train_bt_model else metrics.fit_temperature(scores, targets),
+        "temperature": metrics.fit_temperature(scores, targets) if objective.gives_probabilities else None,
     }
-    buckets = metrics.by_position(scores, targets, collator.config.eval_buckets)
+    buckets = metrics.by_position(scores, targets, bucket_starts)
     _show(step, figures, buckets, len(within))
     for bucket in buckets:
         figures |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
     return {f"val/{name}": value for name, value in figures.items() if value is not None}
 
 
-@torch.no_grad()
-def _score_own(model: ValueModel, collator: Collator) -> list[Scored]:
-    model.eval()
-    scored = []
-    for batch in prefetch(collator.micro_batch, collator.rank_batches(collator.data.selected[:, None])):
-        logits = model(batch.tree, batch.read).logits
-        losses = outcome_losses(logits, batch.tree.to_device(batch.labels)).cpu().numpy()
-        scores = log_odds(logits).cpu().numpy()
-        for roll_out, stop, count in zip(batch.roll_outs, np.cumsum(batch.counts), batch.counts, strict=True):
-            own = slice(stop - count, stop)
-            scored.append(Scored(int(roll_out), float(losses[own].mean(dtype=np.float64)), scores[own]))
-    model.train()
-    return scored
+def _score(model: LossModel, collator: Collator) -> tuple[list[Scored], float]:
+    """This rank's roll-outs, and the sum of their losses."""
+    scored: list[Scored] = []
+    total = 0.0
+    for batch in prefetch(collator.micro_batch, collator.rank_batches(np.arange(len(collator.data)))):
+        reads = [path[example.labelled] for example, path in zip(batch.examples, batch.paths, strict=True)]
+        losses, hidden, logits = model(batch.tree, batch.terms, np.concatenate(reads))
+        if len(batch.roll_outs):
+            total += losses.sum().item()
+            stops = np.cumsum([len(read) for read in reads])
+            scores = np.split(log_odds(logits).cpu().numpy(), stops[:-1])
+            at_ends = (x[stops - 1].float().cpu().numpy() for x in (logits, hidden))
+            scored += map(Scored, batch.roll_outs.tolist(), scores, *at_ends)
+    return scored, total
 
 
-def _pair_losses(last: np.ndarray, correct: np.ndarray, problems: np.ndarray) -> list[float]:
-    """For each problem with both outcomes, the Bradley-Terry loss over all its pairs."""
-    sides = ((last[own][correct[own]], last[own][~correct[own]]) for own in metrics.by_problem(problems))
-    return [float(np.logaddexp(0, bad[:, None] - good).mean()) for good, bad in sides if len(good) and len(bad)]
+def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored]) -> float | None:
+    """For items of several roll-outs: the mean over problems of the mean over all of a problem's items.
+
+    There are far more pairs than roll-outs, so the model has run on each roll-out once, and only last tokens are kept.
+    """
+    index, means = data.sampler_index, []
+    for members in metrics.by_problem(index.problems):
+        chosen = members[objective.items(Index(*(column[members] for column in index))).ravel()].tolist()
+        if not chosen:
+            continue
+        examples = {i: data.example(scored[i].roll_out) for i in set(chosen)}
+        # In place of a tree: a path that counts down to the last labelled token, which is at 0.
+        paths = {i: example.spans[-1].stop - 1 - np.arange(len(example.ids)) for i, example in examples.items()}
+        targets = objective.targets([examples[i] for i in chosen], [paths[i] for i in chosen])
+        if len(targets.read) != len(chosen) or targets.read.any():
+            raise UserError("to be validated, an objective on several roll-outs must read each at its last token only")
+        output = Output(torch.from_numpy(np.stack([scored[i].last_hidden for i in chosen])), torch.clone)
+        output.logits = torch.from_numpy(np.stack([scored[i].last_logits for i in chosen]))
+        means.append(item_losses(objective, output, targets).double().mean().item())
+    return float(np.mean(means)) if means else None
 
 
 def _show(step: int, figures: dict[str, float | None], buckets: list[metrics.Bucket], mixed: int) -> None:

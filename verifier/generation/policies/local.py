@@ -14,7 +14,7 @@ from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
-from verifier.models.storage import load_config, load_head
+from verifier.models.storage import check_has_weights, load_config, load_head
 from verifier.runtime.errors import RunError, UserError
 
 
@@ -24,6 +24,7 @@ class LocalPolicy:
     def __init__(
         self, folder: Path, prompt_format: PromptFormat, config: GenerationConfig, device: torch.device
     ) -> None:
+        check_has_weights(folder)
         if load_head(folder):
             raise UserError(f"{folder} is a value model, and a policy must be a language model")
         dtype = torch.bfloat16 if has_flash_kernel(device, torch.bfloat16) else torch.float32

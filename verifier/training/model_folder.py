@@ -1,0 +1,84 @@
+"""A trained model's folder: its weights, its tokenizer and its card."""
+
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+from torch import Tensor
+
+from verifier.data.prompt_format import PromptFormat
+from verifier.models.storage import save_model
+from verifier.models.value_model import ValueModel
+from verifier.objectives import Objective
+from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.files import publish, sync
+from verifier.training.config import TrainConfig, TrainerConfig
+
+_CARD = """---
+{metadata}
+---
+
+# A token-level value model
+
+At each token of a model's reasoning, it says how likely that reasoning is to end correct. It was trained with
+`verifier`, by the method of [Value-Guided Search for Efficient Chain-of-Thought
+Reasoning](https://arxiv.org/abs/2505.17373). `validation.json`, if it is here, holds its validation metrics.
+
+{facts}
+
+Load it with `verifier.Scorer.from_pretrained`. transformers alone would load the backbone without the head.
+"""
+
+
+def model_card(config: TrainerConfig, objective: Objective, step: int) -> str:
+    facts = {
+        "backbone": _public_name(config.model_path),
+        "objective": type(objective).__name__,
+        "labels": config.num_labels,
+        "step": step,
+        "longest sequence": config.max_length,
+    }
+    if isinstance(config, TrainConfig):
+        data = config.dataset_name or _public_name(config.data_path)
+        facts |= {"run": config.run_name, "data": data, "step": f"{step} of {config.num_steps}"}
+    lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
+    metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
+    return _CARD.format(metadata=metadata, facts=lines)
+
+
+def write_model_folder(
+    folder: Path, model: ValueModel, weights: dict[str, Tensor], prompt_format: PromptFormat | None, card: str
+) -> None:
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise RunError("the weights are non-finite, so they are not saved. Lower --max-lr.")
+    save_model(folder, model, weights)
+    (folder / "README.md").write_text(card, encoding="utf-8")
+    if prompt_format:
+        prompt_format.save(folder)
+
+
+def save_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
+    """`write` fills a draft. Files that are there already are replaced only if they are all an earlier save's."""
+    folder = folder.resolve()
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    draft.mkdir(parents=True)
+    try:
+        write(draft)
+        names = {path.name for path in draft.iterdir()}
+        if present := {path.name for path in folder.iterdir()} if folder.exists() else set():
+            if present != names or "library_name: verifier" not in (folder / "README.md").read_text(encoding="utf-8"):
+                raise UserError(f"{folder} holds other files than an earlier save's: give a new folder")
+            for name in sorted(names, key=lambda name: name.endswith(".safetensors")):
+                publish(draft / name, folder / name)
+        else:
+            for name in names:
+                sync(draft / name)
+            publish(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _public_name(name: str) -> str:
+    return Path(name).name if Path(name).exists() else name
