@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from verifier.runtime.console import printable, start_logging
+from verifier.runtime.console import log, printable, start_logging
 from verifier.runtime.errors import RunError, UserError
 
 Config = TypeVar("Config")
@@ -47,6 +47,7 @@ def run_command(name: str, schema: type[Config], work: Callable[[Config], object
         args = getattr(schema, "expand", list)(sys.argv[1:] if args is None else args)
         config = tyro.cli(schema, args=args, prog=f"verifier {name}", console_outputs=first_rank)
         start_logging(first_rank, debug=getattr(config, "debug", False))
+        _warn_of_repeats(args)
         work(config)
     except (UserError, RunError, OSError) as error:
         if not first_rank:
@@ -55,6 +56,14 @@ def run_command(name: str, schema: type[Config], work: Callable[[Config], object
         sys.exit(2 if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _warn_of_repeats(args: list[str]) -> None:
+    """The last one wins, which lets a script's flags be overridden, but is a surprise to whoever meant both."""
+    names = [word.partition("=")[0].replace("_", "-") for word in args if word.startswith("--")]
+    for name in dict.fromkeys(name for name in names if names.count(name) > 1):
+        advice = " For several, put commas between them: a.jsonl,b.jsonl" if name.endswith("data-path") else ""
+        log.warning("%s is given more than once, and only the last counts.%s", name, advice)
 
 
 def _stop_with_torchrun() -> None:

@@ -27,6 +27,9 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _score(config: ScoreConfig) -> None:
+    from verifier.data.preflight import preflight
+
+    preflight(config.data_path, config)
     from verifier.inference.score_file import score_file
     from verifier.runtime.ranks import join_ranks
 

@@ -1,6 +1,7 @@
 """`verifier train`, or `torchrun -m verifier.train`."""
 
 from verifier.cli import run_command
+from verifier.models.folders import checkpoints
 from verifier.training.config import TrainConfig
 
 
@@ -9,6 +10,10 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _train(config: TrainConfig) -> None:
+    from verifier.data.preflight import preflight
+
+    if not checkpoints(config.run_folder):
+        preflight(config.data_path, config)
     # These load torch, which --help should not wait for.
     from verifier.training.dry_run import dry_run
     from verifier.training.loop import train

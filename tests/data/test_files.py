@@ -1,11 +1,20 @@
 """Files as people save them."""
 
+import bz2
+import gzip
 import json
+import lzma
 
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests import makers
 from tests.data.test_loading import load
+from verifier.data.messages import as_content
+from verifier.data.sources import open_splits
+from verifier.data.writers import write_rows
 from verifier.runtime.errors import UserError
 
 CLEAN = [
@@ -17,6 +26,7 @@ CLEAN = [
 CSV = 'prompt,completion,label\n"Bond, J?",007,1\n"Bond, J?",NA,0\né,"[1, 2]\n2020-01-01",2\né,"[1, 2]",1\n'
 SEMICOLONS = 'Prompt ; COMPLETION;Label;\nBond, J?;007;TRUE;\n;;;\nBond, J?;NA; false;\né;"[1, 2]\n2020-01-01";Unfinished;\né;[1, 2];1.0;\n'
 LINES = "".join(json.dumps(row) + "\n" for row in CLEAN)
+TURN = "{'role': 'user', 'content': 'q'}"
 GROUPED = """,prompt,completions,labels\n0,"Bond, J?","['007', 'NA']","[True, False]"\n1,é,"[""[1, 2]\\n2020-01-01"", ""[1, 2]""]","[2, 1]"\n"""
 
 
@@ -30,6 +40,9 @@ GROUPED = """,prompt,completions,labels\n0,"Bond, J?","['007', 'NA']","[True, Fa
         ("a.csv", "sep=;\n" + SEMICOLONS),
         ("a.tsv", SEMICOLONS.replace(";", "\t")),
         ("a.csv", GROUPED),
+        ("a.csv", "Roll-outs of run 3\n\n" + CSV),
+        ("a.csv", "# exported, as asked, today\n" + CSV),
+        ("a.csv", 'Run 3, the "long" one;;;\n;;;\n' + SEMICOLONS),
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n \r\n")),
         ("a.jsonl", LINES.replace('"label": 1', '"label": "Correct"', 1).replace('"label": 0', '"label": false')),
         ("a.json", "\ufeff\n" + json.dumps(CLEAN, indent=2)),
@@ -48,6 +61,18 @@ def test_a_file_saved_another_way_gives_the_clean_files_tokens_and_labels(tmp_pa
         ("a.csv", CSV + 'x,"open,0\n', "row 6: a quote"),
         ("a.csv", CSV + "x,y,\n", "row 6: column 'label': label ''"),
         ("a.csv", "prompt,label,label\n", "two columns"),
+        ("a.csv", "prompt,completions,labels\nq,['a' 'b'],[1 0]\n", "row 2: .*no commas"),
+        ("a.csv", "prompt,completions,labels\nq,['a' 'b'],1\n", "row 2: .*no commas"),
+        ("a.csv", f'prompt,completion,label\n"[{TURN}\n {TURN}]",a,1\n', "row 2: .*no commas"),
+        pytest.param("a.jsonl", LINES + '{"a":' + "[" * 100_000 + "]" * 100_000 + "}", "row 5: .*nested", id="deep"),
+        pytest.param(
+            "a.json", LINES + '{"a":' + "[" * 100_000 + "]" * 100_000 + "}", "row 5: .*nested", id="deep json"
+        ),
+        pytest.param("a.jsonl", LINES + '{"a":' + "[1," * 99 + "1" + "]" * 99 + "}", "row 5: .*nested", id="99 deep"),
+        pytest.param("a.jsonl", LINES + '{"a":' + "7" * 5000 + "}", "row 5: .*digits", id="digits"),
+        pytest.param("a.json", LINES + '{"a":' + "7" * 5000 + "}", "row 5: .*overflow", id="digits json"),
+        pytest.param("a.jsonl", LINES.replace("NA", "x" * 2_000_001), "row 2: .*limit of 2,000,000", id="huge"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], ""),
         ("a.csv", CSV.encode("utf-16"), "save it as UTF-8"),
         ("a.jsonl", LINES + "\n{oops\n", "row 6: not JSON"),
         ("a.jsonl", LINES + "[1]\n", "row 5: expected an object"),
@@ -80,3 +105,59 @@ def test_only_the_finished_column_and_never_the_label_decides_the_end_of_turn(tm
     keys = {"prompt_key": "problem", "completion_key": "generations", "label_key": "correctness_math_verify"}
     data = load(makers.write_jsonl(tmp_path / "a.jsonl", [row]), finished_key="done", **keys)
     assert [makers.tokenizer().decode(data.example(i).ids).split("<assistant>")[1] for i in (0, 1)] == ["a<end>", "b"]
+
+
+def rows_of(path):
+    return [row for _, row in open_splits(str(path))["train"].rows()]
+
+
+def test_a_folder_or_a_list_gives_every_files_rows_and_names_what_it_cannot_read(tmp_path, capsys):
+    packers = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": lambda x: pa.compress(x, "zstd")}
+    for number, (suffix, compress) in enumerate(packers.items()):
+        (tmp_path / f"{number}.jsonl.{suffix}").write_bytes(compress(json.dumps(CLEAN[number]).encode()))
+    (tmp_path / "5.jsonl.7z").touch()
+    assert rows_of(tmp_path) == CLEAN
+    assert "5.jsonl.7z" in capsys.readouterr().out
+    assert rows_of(f"{tmp_path}/3.jsonl.zst,{tmp_path}/0.*") == [CLEAN[3], CLEAN[0]]
+
+
+def test_a_header_of_unusual_names_is_found_under_a_title(tmp_path):
+    (tmp_path / "a.csv").write_text("My results,,\nq,a,ok\n1+1,question,1\n")
+    assert rows_of(tmp_path / "a.csv") == [{"q": "1+1", "a": "question", "ok": "1"}]
+
+
+def call(**arguments):
+    return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize("form", ["struct", "json", "disk"])
+def test_messages_in_arrow_are_those_that_were_saved(tmp_path, form):
+    chats = [call(a=1), call(b="x")] + ([] if form == "struct" else [call(a=None)])
+    kind = None if form == "struct" else datasets.Features(completion=datasets.List(datasets.Json()))
+    dataset = datasets.Dataset.from_dict({"completion": chats}, kind)
+    path = tmp_path / ("d" if form == "disk" else "d.parquet")
+    (dataset.save_to_disk if form == "disk" else dataset.to_parquet)(path)
+    assert [as_content(row["completion"]) for row in rows_of(path)] == chats
+
+
+def test_parquet_holds_columns_of_any_mix_of_types(tmp_path):
+    rows = [{"answer": 42, "n": 2**60 + 1, "e": {}, "b": True}] * 40 + [{"answer": "3/4", "n": 0.5, "e": {}, "b": 2}]
+    write_rows(tmp_path / "a.parquet", lambda: rows)
+    assert rows_of(tmp_path / "a.parquet") == rows
+
+
+def test_shards_of_ids_whose_types_differ_keep_their_labels(tmp_path):
+    for number, label in enumerate([1, 0.75]):
+        table = pa.table({"roll_in_ids": [[[number]]], "roll_outs_ids": [[[7]]], "labels": [[label]]})
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    assert load(tmp_path, soft_labels=True).index["label"].tolist() == [1, 0.75]
+
+
+def test_replies_as_messages_and_dotted_keys_give_the_plain_rows(tmp_path):
+    plain = [{"prompt": "q", "completions": ["a", "b"], "labels": [1, 0]}]
+    replies = [{"role": "assistant", "content": text} for text in "ab"]
+    nested = makers.write_jsonl(tmp_path / "n.jsonl", [{"doc": {"turns": ["q"]}, "out": replies, "labels": [1, 0]}])
+    found = load(nested, prompt_key="doc.turns.0", completion_key="out")
+    assert found.fingerprint == load(makers.write_jsonl(tmp_path / "p.jsonl", plain)).fingerprint
+    with pytest.raises(UserError, match=r"no prompt column \(doc.turns.1"):
+        load(nested, prompt_key="doc.turns.1", completion_key="out")

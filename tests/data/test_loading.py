@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from tests import makers
-from verifier.data import sources, token_table
+from verifier.data import token_table
 from verifier.data.columns import Columns
 from verifier.data.dataset import load_roll_outs
 from verifier.data.prompt_format import PromptFormat
@@ -65,7 +65,7 @@ def test_flat_rows_with_one_prompt_are_one_problem_as_in_grouped_text(tmp_path, 
 
 def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
     hub = {"org/set": datasets.DatasetDict(train=datasets.Dataset.from_list(GROUPED))}
-    monkeypatch.setattr(sources.datasets, "load_dataset", hub.__getitem__)
+    monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
     assert len(load("org/set")) == 4
 
 
@@ -90,7 +90,7 @@ def test_text_is_tokenised_once_until_it_changes(tmp_path, monkeypatch):
 def test_tokens_stay_on_the_disk(tmp_path):
     ids = pa.array([[np.full(25_000, 7 + i)] * 8 for i in range(50)])  # 80 MB
     datasets.Dataset(
-        pa.table({"roll_in_ids": [[[6]] * 8] * 50, "roll_outs_ids": ids, "labels": [[1] * 8] * 50})
+        pa.table({"roll_in_ids": [[[6 + i]] * 8 for i in range(50)], "roll_outs_ids": ids, "labels": [[1] * 8] * 50})
     ).save_to_disk(tmp_path)
     before = pa.total_allocated_bytes()
     tracemalloc.start()
@@ -142,3 +142,32 @@ def test_whole_problems_are_held_out(tokens_file):
     held, rest = data.split(5)
     assert (len(held.problems), len(rest.problems), len(held) + len(rest)) == (5, 15, len(data))
     assert not {data.example(i).ids[0] for i in held.selected} & {data.example(i).ids[0] for i in rest.selected}
+
+
+def problems_by_row(data):
+    return [problem for _, problem in sorted(set(zip(data.index["row"], data.index["problem"], strict=True)))]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "disk", "parquet"])
+def test_collected_rows_are_one_problem_by_their_prompt_or_by_a_key(tmp_path, form):
+    rows = [
+        GOOD | {"roll_in_ids": [[6, 10 + i], [6]], "prompt": prompt, "meta": {"id": i % 2}}
+        for i, prompt in enumerate(["a\nb", "c", "a \r\nb\n", "a b"])
+    ]
+    path = save(rows, tmp_path, form)
+    assert problems_by_row(load(path)) == [0, 1, 0, 2]
+    assert problems_by_row(load(path, problem_key="meta.id")) == [0, 1, 0, 1]
+    with pytest.raises(UserError, match=r"row 1: no problem column \(uid"):
+        load(path, problem_key="uid")
+
+
+def test_a_reply_that_has_begun_is_no_other_problem(tmp_path):
+    asked = [{"role": "user", "content": "q"}]
+    prompts = [
+        "q\n",
+        asked,
+        [*asked, {"role": "assistant", "content": "So"}],
+        [{"role": "system", "content": "S"}, *asked],
+    ]
+    rows = [{"prompt": prompt, "completion": "a", "label": 1} for prompt in prompts]
+    assert problems_by_row(load(save(rows, tmp_path, "jsonl"))) == [0, 0, 0, 1]

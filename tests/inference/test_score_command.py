@@ -2,6 +2,8 @@ import datetime
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -89,7 +91,6 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
     [
         ({"completion": "x" * 99}, {"max_length": 50}, "in.jsonl, row 1301: 107 tokens"),
         ({"completion": 5}, {}, "in.jsonl, row 1301"),
-        ({"id": "text"}, {}, "column 'id' has no one Parquet type"),
     ],
 )
 def test_a_bad_last_row_is_refused_before_any_scoring(settings, tmp_path, capsys, monkeypatch, last, changes, message):
@@ -136,3 +137,27 @@ def test_a_run_folder_scores_with_the_format_it_was_trained_with(settings, lm, t
     values = np.array([row["value"] for row in score(**settings | {"model_path": run, "data_path": data})])
     rendered = "<s><system>Be brief.<end>\n<user>q0<end>\n<assistant>"
     assert Scorer.from_pretrained(run / "model_2").score([rendered], ["yes"]) == pytest.approx([values[0, 0]], abs=1e-5)
+
+
+def test_shards_whose_types_differ_keep_every_value_in_parquet(settings, tmp_path):
+    rows = [
+        {"prompt": "q", "completion": "a", "label": 1, "meta": {"id": 1}, "note": None},
+        {"prompt": "q", "completion": "b", "label": 0.75, "meta": {"id": 2, "from": "x"}, "note": "n"},
+    ]
+    for number, row in enumerate(rows):
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"{number}.parquet")
+    found = score(**settings | {"data_path": tmp_path / "*.parquet", "output_path": tmp_path / "out/o.parquet"})
+    assert [row | {"value": 0} for row in found] == [
+        rows[0] | {"meta": {"id": 1, "from": None}, "value": 0},
+        rows[1] | {"value": 0},
+    ]
+
+
+@pytest.mark.parametrize("name", ["score", "train"])
+def test_a_huge_completion_is_refused_before_torch_loads(tmp_path, name):
+    data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "q", "completion": "x" * 8_000_000, "label": 1}])
+    words = [name, "--model-path", "m", "--data-path", str(data), *["--output-path", "o.jsonl"] * (name == "score")]
+    code = f"import sys, verifier.cli\nsys.argv[1:] = {words}\ntry: verifier.cli.main()\n"
+    code += "finally: assert 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 2 and "row 1: a text of 8,000,000 characters" in done.stderr

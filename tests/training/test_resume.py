@@ -16,7 +16,8 @@ import torch
 import verifier.runtime.ranks
 from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
-from verifier.models.folders import checkpoints, find_model
+from verifier import Scorer
+from verifier.models.folders import checkpoints, find_model, hold_checkpoint
 from verifier.training.trainer import Trainer
 
 DROPOUT = {"p_dropout": 0.1, "attention_dropout": 0.1, "micro_batch_tokens": 40}
@@ -356,3 +357,32 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_left_alone(train, refu
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "upgrade verifier" in refused()
     assert manifest.exists()
+
+
+def test_a_finished_run_keeps_its_settings_when_its_steps_are_lowered(train):
+    before = (train() / "config.json").read_text()
+    assert (train(num_steps=2) / "config.json").read_text() == before
+
+
+def test_a_model_that_differs_in_one_byte_is_told_apart(train, refused, tmp_path):
+    base = makers.save_lm(tmp_path / "wide", vocab_size=40_000)
+    train(model_path=base, num_steps=2)
+    flip_a_byte(base / "model.safetensors")
+    assert "model's content differs" in refused(model_path=base)
+
+
+def test_a_live_run_that_prunes_every_step_can_be_scored(settings, tokens_file, tmp_path):
+    flags = {"num_steps": 10_000, "save_every": 1, "max_keep_ckpts": 1, "eval_every": 0}
+    job, run = Forked(1, launch.command, "train", **settings | flags), settings["output_dir"]
+    try:
+        wait_until(lambda: steps_logged(run) >= 2)
+        with hold_checkpoint(run) as held:
+            later = steps_logged(run) + 3
+            wait_until(lambda: steps_logged(run) >= later)
+            assert weights(held)
+        wait_until(lambda: not held.exists())
+        for number in range(3):
+            launch.command("score", model_path=run, data_path=tokens_file, output_path=tmp_path / f"{number}.jsonl")
+            assert Scorer.from_pretrained(run).score([[6]], [[7]])
+    finally:
+        job.kill()

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests import launch, makers
 from tests.launch import column, weights
+from verifier.train import main
 from verifier.training.config import TrainConfig
 from verifier.training.memory import Memory
 from verifier.training.recompute import RecomputePlan
@@ -183,3 +184,12 @@ def test_data_with_one_outcome_gets_a_warning(train, tmp_path, capsys, labels, w
     data = makers.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "q", "completions": ["a", "b"], "labels": labels}])
     train(data_path=data, num_labels=1, num_steps=1, eval_every=0)
     assert ("all or none are correct" in capsys.readouterr().out) == warned
+
+
+def test_validation_problems_that_are_trained_on_are_counted_and_a_repeated_flag_is_said(settings, tmp_path, capsys):
+    for name, prompts in {"a": ["p", "q"], "b": ["r"], "held": ["p\n", "r", "s"]}.items():
+        makers.write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": x, "completion": name, "label": 1} for x in prompts])
+    flags = launch.flags(**settings | {"num_steps": 1}, validation_data_path=tmp_path / "held.jsonl")
+    main([*flags, "--data-path", f"{tmp_path}/a.jsonl,{tmp_path}/b.jsonl"])
+    said = capsys.readouterr().out
+    assert "2 of 3 validation problems" in said and "--data-path is given more than once" in said

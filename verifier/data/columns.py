@@ -1,6 +1,7 @@
 """The flags that say which column holds what, shared by every command that reads data."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 from verifier.runtime.errors import UserError
@@ -12,6 +13,7 @@ _USUAL_NAMES = {
     "question": ("prompt", "question", "problem"),  # the prompt, in a file of problems
     "answer": ("answer",),
     "finished": (),
+    "problem": (),
 }
 
 
@@ -29,18 +31,22 @@ class Columns:
     """A list of texts is the steps of one solution, to be joined by blank lines, and not several roll-outs."""
     finished_key: str | None = None
     """A column that is false where a text completion was cut off, which then gets no end-of-turn token."""
+    problem_key: str | None = None
+    """A column that is equal for the rows of one problem. By default the prompt decides."""
 
-    def find(self, role: str, names: Iterable[str]) -> str | None:
-        """Which of `names` plays `role`. Letter case and outer spaces count only where they tell two apart."""
-        names = list(names)
+    def find(self, role: str, names: Collection[str]) -> str | None:
+        """Which of `names`, or of a row's keys, plays `role`. Case and outer spaces count only to tell two apart."""
         for wanted in self._wanted(role):
             for matches in ([n for n in names if n == wanted], [n for n in names if _plain(n) == _plain(wanted)]):
                 if len(matches) == 1:
                     return matches[0]
+            if "." in wanted and isinstance(names, dict):
+                with suppress(KeyError):
+                    names[wanted]
+                    return wanted
         return None
 
-    def require(self, role: str, names: Iterable[str]) -> str:
-        names = list(names)
+    def require(self, role: str, names: Collection[str]) -> str:
         if (found := self.find(role, names)) is None:
             raise UserError(
                 f"no {role} column ({' or '.join(self._wanted(role))}). "
@@ -51,6 +57,10 @@ class Columns:
     def _wanted(self, role: str) -> tuple[str, ...]:
         given = getattr(self, f"{role}_key", None)
         return (given,) if given else _USUAL_NAMES[role]
+
+
+def is_usual_name(name: str) -> bool:
+    return any(_plain(name) in names for names in _USUAL_NAMES.values())
 
 
 def _plain(name: str) -> str:

@@ -28,6 +28,7 @@ INDEX = np.dtype(
         ("label", np.float32),
         ("max_id", np.int64),
         ("digest", np.uint64),
+        ("identity", np.uint64),  # the problem's, in any file
     ]
 )
 """One entry a roll-out, by problem and then by tokens, so that neighbours share the longest prefixes."""
@@ -127,7 +128,8 @@ def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: in
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:
     """The only pass over the tokens. It works on whole arrays, a problem at a time."""
-    _, first_row, inverse = np.unique(table.problems, return_index=True, return_inverse=True)
+    identities = table.problems()
+    _, first_row, inverse = np.unique(identities, return_index=True, return_inverse=True)
     rows = np.argsort(first_row[inverse], kind="stable")
     problems = np.split(rows, np.flatnonzero(np.diff(inverse[rows])) + 1)
     entries: list[tuple] = []
@@ -138,7 +140,9 @@ def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:
             for tokens, row, slot, start, label, max_id in sorted(found):
                 sequence = np.frombuffer(tokens, np.int32)
                 shared, digest = common_prefix(previous, sequence), xxhash.xxh3_64_intdigest(tokens)
-                entries.append((problem, row, slot, start, len(sequence), shared, label, max_id, digest))
+                entries.append(
+                    (problem, row, slot, start, len(sequence), shared, label, max_id, digest, identities[row])
+                )
                 previous = sequence
             if len(entries) >= 65536 or problem == len(problems) - 1:
                 batch, entries = np.array(entries, INDEX), []

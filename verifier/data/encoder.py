@@ -1,6 +1,6 @@
 """Transcripts to examples: the one encoder of training and scoring."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,26 +13,33 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
+_CHUNK = 1 << 20  # characters that are tokenised together
+
 
 def encode(
     prompt_format: PromptFormat | None, transcripts: Sequence[Transcript], places: Sequence[str]
-) -> list[Example]:
+) -> Iterator[Example]:
     """Examples of any length. A model with no tokenizer has no format, and reads ids only."""
     parts: list[Any] = []
-    for transcript, place in zip(transcripts, places, strict=True):
+    done = size = 0
+    for number, (transcript, place) in enumerate(zip(transcripts, places, strict=True), 1):
         with located(place):
-            prompt, completion = as_content(transcript.prompt), as_content(transcript.completion)
-            if prompt_format:
-                parts += prompt_format.render(prompt, completion, transcript.finished)
-            elif isinstance(prompt, np.ndarray) and isinstance(completion, np.ndarray):
-                parts += prompt, completion
-            else:
-                raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
-    ids = prompt_format.tokenize(parts) if prompt_format else parts
-    return [
-        Example.of(np.concatenate([roll_in, roll_out], dtype=np.int64), len(roll_in), transcript.label)
-        for roll_in, roll_out, transcript in zip(ids[0::2], ids[1::2], transcripts, strict=True)
-    ]
+            parts += _render(prompt_format, transcript)
+        size += len(parts[-2]) + len(parts[-1])
+        if size >= _CHUNK or number == len(transcripts):
+            ids = prompt_format.tokenize(parts) if prompt_format else parts
+            for roll_in, roll_out, item in zip(ids[0::2], ids[1::2], transcripts[done:number], strict=True):
+                yield Example.of(np.concatenate([roll_in, roll_out], dtype=np.int64), len(roll_in), item.label)
+            parts, done, size = [], number, 0
+
+
+def _render(prompt_format: PromptFormat | None, transcript: Transcript) -> tuple[Any, ...]:
+    prompt, completion = as_content(transcript.prompt), as_content(transcript.completion)
+    if prompt_format:
+        return prompt_format.render(prompt, completion, transcript.finished)
+    if not isinstance(prompt, np.ndarray) or not isinstance(completion, np.ndarray):
+        raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
+    return prompt, completion
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,17 @@
 """One row of any layout (tokens, grouped text, flat text) as parallel lists with one entry a roll-out."""
 
-import ast
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from verifier.data.columns import Columns
+from verifier.data.csv_file import CsvRow, typed_cell
 from verifier.data.labels import CORRECT, as_label
+from verifier.data.limits import text_size
 from verifier.data.messages import Content, as_content
-from verifier.data.readers import CsvRow, Row
+from verifier.data.problems import problem_of_row
+from verifier.data.readers import Row
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
@@ -29,6 +28,8 @@ class Group:
     """The row held one roll-out and not a list of them."""
     shared_prompt: bool
     """The row held one prompt for all, and not a roll-in for each."""
+    problem: int | None
+    """Equal for the rows of one problem. None for a row that is a problem by itself."""
 
     @property
     def transcripts(self) -> list[Transcript]:
@@ -41,24 +42,10 @@ class Group:
         return "flat text" if self.flat else "grouped text"
 
     @property
-    def problem(self) -> int | None:
-        """Equal for rows with the same prompt. None for a row with its own roll-ins, which is a problem by itself."""
-        if not self.shared_prompt or not self.prompts:
-            return None
-        return problem_of(self.prompts[0])
-
-    @property
     def size(self) -> int:
         """Roughly how much there is to read, in characters or ids."""
         contents = self.completions + (self.prompts[:1] if self.shared_prompt else self.prompts)
-        return sum(sum(len(m["content"]) for m in c) if isinstance(c, list) else len(c) for c in contents)
-
-
-def problem_of(prompt: Content) -> int:
-    if isinstance(prompt, np.ndarray):
-        return xxhash.xxh3_64_intdigest(prompt.tobytes())
-    turns = [("user", prompt)] if isinstance(prompt, str) else [(m["role"], m["content"]) for m in prompt]
-    return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
+        return sum(text_size(content) or len(content) for content in contents)
 
 
 def read_group(row: Row, columns: Columns) -> Group:
@@ -66,7 +53,12 @@ def read_group(row: Row, columns: Columns) -> Group:
     prompt, cell = row[prompt_key], row[completion_key]
     if columns.steps:
         cell = [_join_steps(steps) for steps in cell] if _is_list_of(cell, list) else _join_steps(cell)
-    flat = not _is_list_of(cell, str, list) and not (cell == [] and completion_key.lower() != "completion")
+    label_key = columns.find("label", row)
+    flat = not (
+        _is_list_of(cell, str, list)
+        or (cell == [] and completion_key.lower() != "completion")
+        or _are_choices(cell, completion_key, row[label_key] if label_key else None)
+    )
     with located(f"column {completion_key!r}"):
         completions = [as_content(item) for item in ([cell] if flat else cell)]
     count = len(completions)
@@ -79,7 +71,7 @@ def read_group(row: Row, columns: Columns) -> Group:
     finished = [True] * count
     if columns.finished_key:
         finished = [flag == CORRECT for flag in read_labels(row, columns.require("finished", row), count)]
-    return Group(prompts, completions, finished, flat, shared_prompt)
+    return Group(prompts, completions, finished, flat, shared_prompt, problem_of_row(row, prompts, columns))
 
 
 def read_labels(row: Row, key: str, count: int) -> list[float]:
@@ -105,22 +97,16 @@ def typed_row(row: Row, columns: Columns) -> Row:
         return row
     prompt, completion = columns.require("prompt", row), columns.require("completion", row)
     label, finished = columns.find("label", row), columns.find("finished", row)
-    lists = {key: cell for key in (label, finished) if key and (cell := spelt_list(row[key])) is not None}
+    lists = {key: cell for key in (label, finished) if key and isinstance(cell := typed_cell(row[key], True), list)}
     name = completion.strip().lower()
-    lists[completion] = _typed_cell(row[completion], columns.steps or label in lists or name.endswith("s"))
+    lists[completion] = typed_cell(row[completion], columns.steps or label in lists or name.endswith("s"))
     if name in ("completions", "roll_outs_ids") and isinstance(lists[completion], str):
         raise UserError(f'column {completion!r} must hold a list, such as ["a", "b"]; for one text call it completion')
-    return {**row, **lists, prompt: typed_prompt(row, prompt)}
+    return {**row, **lists, **{key: typed_prompt(row, key) for key in (columns.find("question", row), prompt) if key}}
 
 
 def typed_prompt(row: Row, key: str) -> Any:
-    return _typed_cell(row[key], key.strip().lower().endswith("ids")) if isinstance(row, CsvRow) else row[key]
-
-
-def _typed_cell(cell: str, expect_list: bool) -> Any:
-    spelt = spelt_list(cell)
-    messages = spelt and isinstance(spelt[0], dict) and "role" in spelt[0]
-    return spelt if spelt is not None and (expect_list or messages) else cell
+    return typed_cell(row[key], key.strip().lower().endswith("ids")) if isinstance(row, CsvRow) else row[key]
 
 
 def _join_steps(steps: Any) -> str:
@@ -129,14 +115,13 @@ def _join_steps(steps: Any) -> str:
     return "\n\n".join(steps)
 
 
-def spelt_list(cell: str) -> list[Any] | None:
-    """The list that a cell spells in JSON or, as pandas writes one, in Python."""
-    if cell.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(parsed := parse(cell.strip()), list):
-                    return parsed
-    return None
+def _are_choices(cell: Any, key: str, label: Any) -> bool:
+    """Whether messages are several replies to one prompt, and not the turns of one."""
+    if not _is_list_of(cell, dict) or any(not isinstance(x, dict) or x.get("role") != "assistant" for x in cell):
+        return False
+    if label is not None:
+        return isinstance(label, list)
+    return key.lower() == "completions" or (len(cell) > 1 and key.lower() != "completion")
 
 
 def _is_list_of(value: Any, *kinds: type) -> bool:

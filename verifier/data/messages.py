@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from verifier.data.arrow import without_padding
+from verifier.data.limits import check_nesting
 from verifier.runtime.errors import UserError
 
 Messages = list[dict[str, Any]]
@@ -39,7 +41,8 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UserError(f"a message's content must be text, and this is {reprlib.repr(content)}")
-    fields = {key: value for key, value in message.items() if value is not None}  # Arrow fills gaps with None.
+    check_nesting(message)
+    fields = {key: without_padding(value) for key, value in message.items() if value is not None}
     return fields | {"role": message["role"].strip().lower(), "content": _text(content)}
 
 

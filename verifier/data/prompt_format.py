@@ -15,6 +15,7 @@ import xxhash
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from verifier.data.limits import check_size
 from verifier.data.messages import Content, Messages
 from verifier.data.probes import PROBES
 from verifier.runtime.errors import UserError
@@ -28,6 +29,8 @@ _SLOT = "\x00{}\x00"
 
 class PromptFormat:
     """A tokenizer with a chat template, a system prompt and the token that ends a finished completion."""
+
+    check_size = staticmethod(check_size)
 
     def __init__(self, tokenizer: Any, record: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
@@ -110,6 +113,7 @@ class PromptFormat:
 
     def render(self, prompt: Content, completion: Content, finished: bool = True) -> tuple[str | np.ndarray, ...]:
         """The roll-in and the roll-out as the model reads them. Ids pass through untouched."""
+        self.check_size(prompt, completion)
         roll_in = prompt if isinstance(prompt, np.ndarray) else self._render_prompt(prompt)
         if isinstance(completion, np.ndarray):
             return roll_in, completion

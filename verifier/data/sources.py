@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from verifier.data.readers import READERS, Row, read_file
-from verifier.runtime.console import log
+from verifier.data.arrow import arrow_rows
+from verifier.data.readers import READERS, Row, checked, format_of, read_file
+from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import stamp
 
@@ -35,16 +35,17 @@ class Source:
         return json.dumps([stamp(file) for file in files] or self.dataset._fingerprint)
 
     @property
-    def schema(self) -> pa.Schema | None:
-        """The columns' types, where the format has them."""
+    def schemas(self) -> list[pa.Schema]:
+        """The columns' types in each file, if the format has them."""
         if self.dataset is not None:
-            return self.dataset.data.schema
-        if any(file.suffix.lower() != ".parquet" for file in self.files):
-            return None
-        try:
-            return pq.read_schema(self.files[0])
-        except pa.ArrowException as error:
-            raise UserError(f"{self.files[0]} is not a readable Parquet file: {error}") from error
+            return [self.dataset.data.schema]
+        schemas = []
+        for file in self.files if all(file.suffix.lower() == ".parquet" for file in self.files) else ():
+            try:
+                schemas.append(pq.read_schema(file))
+            except pa.ArrowException as error:
+                raise UserError(f"{file} is not a readable Parquet file: {error}") from error
+        return schemas
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         for file in self.files:
@@ -52,13 +53,15 @@ class Source:
                 yield f"{file}, row {number}", row
         if self.dataset is not None:
             batches = self.dataset.data.table.to_batches(max_chunksize=16)
-            for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                yield self.place(index), row
+            for number, row in checked(self.name, enumerate(arrow_rows(batches), 1)):
+                yield f"{self.name}, row {number}", row
 
     def table(self) -> pa.Table:
-        """All the rows of a source that has a schema, memory-mapped."""
+        """All the rows of a source that has one schema, memory-mapped."""
         if self.dataset is not None:
             return self.dataset.data.table
+        import datasets
+
         try:
             return datasets.Dataset.from_parquet([glob.escape(str(file)) for file in self.files]).data.table
         except (datasets.exceptions.DatasetsError, pa.ArrowException, ValueError) as error:
@@ -76,7 +79,7 @@ class Source:
 def open_splits(name: str) -> dict[str, Source]:
     """The splits at `name`. What has no splits is `train`, and so is the one split that NAME#SPLIT picks."""
     path = Path(name).expanduser()
-    if "#" in name and not path.exists():
+    if "#" in name and "," not in name and not path.exists():
         whole, _, wanted = name.rpartition("#")
         splits = open_splits(whole)
         if (wanted := _SPLIT_NAMES.get(wanted, wanted)) not in splits:
@@ -84,7 +87,11 @@ def open_splits(name: str) -> dict[str, Source]:
         return {"train": splits[wanted]}
     if path.is_file():
         return {"train": Source(name, (path,))}
+    if "," in name and not path.exists():
+        return _joined(name, [open_splits(part.strip()) for part in name.split(",") if part.strip()])
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        import datasets  # which takes a second
+
         try:
             return _dataset_splits(name, datasets.load_from_disk(str(path), keep_in_memory=False))
         except (OSError, ValueError, KeyError) as error:
@@ -93,8 +100,10 @@ def open_splits(name: str) -> dict[str, Source]:
         return _folder_splits(path)
     if matches := sorted(map(Path, glob.glob(str(path))), key=_natural_order):  # noqa: PTH207
         return {"train": Source(name, tuple(matches))}
-    if path.suffix.lower() in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if format_of(path) in READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"there is no file or folder {name}")
+    import datasets
+
     try:
         return _dataset_splits(name, datasets.load_dataset(name))
     except Exception as error:  # The hub client raises a dozen kinds.
@@ -111,6 +120,25 @@ def choose_split(splits: dict[str, Source], *preferred: str) -> Source:
     raise UserError(f"the data has the splits {', '.join(splits)} and none called {preferred[0]}: give PATH#SPLIT")
 
 
+def _joined(name: str, parts: list[dict[str, Source]]) -> dict[str, Source]:
+    """Several paths, with commas between them."""
+    joined = {}
+    for split in dict.fromkeys(split for part in parts for split in part):
+        sources = [part[split] for part in parts if split in part]
+        if all(source.files for source in sources):
+            joined[split] = Source(name, tuple(dict.fromkeys(file for source in sources for file in source.files)))
+        elif any(source.files for source in sources):
+            raise UserError(f"{name} mixes files with a hub name or a save_to_disk folder: give them in one form")
+        else:
+            import datasets
+
+            try:
+                joined[split] = Source(name, dataset=datasets.concatenate_datasets([x.dataset for x in sources]))
+            except ValueError as error:
+                raise UserError(f"the data sets of {name} do not fit together: {error}") from error
+    return joined
+
+
 def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
     if not isinstance(loaded, dict):
         return {"train": Source(name, dataset=loaded)}
@@ -122,13 +150,20 @@ def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
 def _folder_splits(folder: Path) -> dict[str, Source]:
     """A file belongs to the split that a word of its path names, as on the hub."""
     files: dict[str, list[Path]] = {}
+    skipped: list[str] = []
     for file in sorted(folder.rglob("*"), key=_natural_order):
         relative = file.relative_to(folder)
-        if file.suffix.lower() in READERS and not any(part.startswith(".") for part in relative.parts):
+        if not file.is_file() or any(part.startswith(".") or part.endswith(".partial") for part in relative.parts):
+            continue
+        if format_of(file) not in READERS:
+            skipped += [] if file.suffix.lower() in ("", ".md") else [str(relative)]
+        else:
             words = re.findall("[a-z]+", str(relative).lower())
             files.setdefault(next((_SPLIT_NAMES[w] for w in words if w in _SPLIT_NAMES), "train"), []).append(file)
     if not files:
         raise UserError(f"{folder} holds no {', '.join(READERS)} file")
+    if skipped:
+        warn_once(f"{folder}: {len(skipped)} files are in no known format and are not read, such as {skipped[0]}")
     return {split: Source(str(folder), tuple(found)) for split, found in files.items()}
 
 

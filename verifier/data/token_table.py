@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,19 +12,23 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from verifier.data.arrow import arrow_rows, holds
 from verifier.data.columns import Columns
 from verifier.data.encoder import encode
+from verifier.data.format_1 import Format1, problem_in_format_1
 from verifier.data.labels import as_label
-from verifier.data.layouts import COLLECTED, problem_of, read_group, read_labels, typed_row
+from verifier.data.layouts import COLLECTED, read_group, read_labels, typed_row
 from verifier.data.messages import as_content
+from verifier.data.problems import problem_of, problem_of_place, problem_of_row
 from verifier.data.prompt_format import PromptFormat
+from verifier.data.readers import NestedRow
 from verifier.data.sources import Source
 from verifier.data.transcript import Transcript
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
@@ -45,8 +50,8 @@ class TokenTable:
     roll_ins: pa.ChunkedArray
     roll_outs: pa.ChunkedArray
     labels: pa.ChunkedArray
-    problems: np.ndarray
-    """Rows with the same number here are one problem."""
+    problems: Callable[[], np.ndarray]
+    """A number for each row, which is equal for the rows of one problem, in any file."""
     formats: pa.ChunkedArray | None
     """The prompt format, as JSON, in which `verifier collect` made each row."""
     place: Callable[[int], str]
@@ -68,19 +73,49 @@ class _TextRow(NamedTuple):
     place: str
 
 
-def open_token_table(source: Source, columns: Columns, prompt_format: PromptFormat | None) -> TokenTable:
-    key = repr([CACHE_VERSION, source.stamp, [getattr(columns, field.name) for field in fields(Columns)]])
-    if schema := source.schema:
-        with located(source.name):
-            names = [columns.require(role, schema.names) for role in ("prompt", "completion", "label")]
-        if all(_holds_id_lists(schema.field(name).type) for name in names[:2]):
-            table = source.table()
-            formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
-            roll_ins, roll_outs, labels = (table[name] for name in names)
-            return TokenTable(roll_ins, roll_outs, labels, np.arange(len(table)), formats, source.place, key)
+def open_token_table(
+    source: Source, columns: Columns, prompt_format: PromptFormat | None, format_1: bool = False
+) -> TokenTable:
+    key = repr([CACHE_VERSION, format_1, source.stamp, [getattr(columns, field.name) for field in fields(Columns)]])
+    if names := _id_columns(source, columns):
+        table = source.table()
+        formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
+        roll_ins, roll_outs, labels = (table[name] for name in names)
+        problems = partial(np.arange, len(table)) if format_1 else partial(_problems, table, names, source, columns)
+        return TokenTable(roll_ins, roll_outs, labels, problems, formats, source.place, key)
 
-    key += prompt_format.fingerprint if prompt_format else ""
-    return _as_token_table(cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format)), key)
+    if prompt_format:
+        key += prompt_format.fingerprint
+        prompt_format = Format1(prompt_format.tokenizer, prompt_format.record) if format_1 else prompt_format
+    table = cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format, format_1))
+    return _as_token_table(table, key)
+
+
+def _id_columns(source: Source, columns: Columns) -> list[str]:
+    """The columns of the tokens layout, if the source can be read in place."""
+    schemas = source.schemas
+    if not schemas or any(schema != schemas[0] for schema in schemas):
+        return []
+    names = [name for role in ("prompt", "completion", "label") if (name := columns.find(role, schemas[0].names))]
+    types = [schemas[0].field(name).type for name in names]
+    return (
+        names if len(names) == 3 and all(map(_holds_id_lists, types[:2])) and not holds(types[2], pa.JsonType) else []
+    )
+
+
+def _problems(table: pa.Table, names: list[str], source: Source, columns: Columns) -> np.ndarray:
+    problems = np.empty(len(table), np.uint64)
+    rows = arrow_rows(table.drop_columns(names).append_column("", table[names[2]]).to_batches(max_chunksize=256))
+    for number, (row, roll_ins) in enumerate(zip(rows, table[names[0]], strict=True)):
+        ids = (cell.values.to_numpy() for cell in roll_ins.values or () if cell.is_valid and not cell.values.null_count)
+        try:
+            problems[number] = problem_of_row(NestedRow(row), ids, columns) or problem_of_place(
+                f"{source.name} {number}"
+            )
+        except UserError:
+            with located(source.place(number)):
+                raise
+    return problems
 
 
 def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | None) -> TokenTable:
@@ -95,7 +130,7 @@ def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | 
 
 def _as_token_table(table: pa.Table, key: str | None) -> TokenTable:
     roll_ins, roll_outs, labels, problems, formats, places = table.columns
-    return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy(), formats, lambda row: places[row].as_py(), key)
+    return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy, formats, lambda row: places[row].as_py(), key)
 
 
 def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBatch]]) -> pa.Table:
@@ -114,7 +149,9 @@ def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBat
         raise RunError(f"cannot use the cache {path}: {error}. HF_DATASETS_CACHE sets its folder.") from error
 
 
-def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | None) -> Iterator[pa.RecordBatch]:
+def _tokenize(
+    source: Source, columns: Columns, prompt_format: PromptFormat | None, format_1: bool
+) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", source.name)
     rows: list[_TextRow] = []
     size = 0
@@ -126,7 +163,8 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
                 labels = read_labels(row, columns.require("label", row), len(group.completions))
             labelled = [item._replace(label=label) for item, label in zip(group.transcripts, labels, strict=True)]
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
-            rows.append(_TextRow(labelled, group.problem or number, made_in, place))
+            problem = problem_in_format_1(group) if format_1 else group.problem
+            rows.append(_TextRow(labelled, problem or problem_of_place(place), made_in, place))
             if (size := size + group.size) >= _BATCH_SIZE:
                 yield _record_batch(rows, prompt_format)
                 rows, size = [], 0
@@ -136,7 +174,7 @@ def _tokenize(source: Source, columns: Columns, prompt_format: PromptFormat | No
 
 def _record_batch(rows: list[_TextRow], prompt_format: PromptFormat | None) -> pa.RecordBatch:
     transcripts = [item for row in rows for item in row.transcripts]
-    examples = encode(prompt_format, transcripts, [row.place for row in rows for _ in row.transcripts])
+    examples = list(encode(prompt_format, transcripts, [row.place for row in rows for _ in row.transcripts]))
     offsets = np.cumsum([0, *(len(row.transcripts) for row in rows)], dtype=np.int32)
     each_roll_out = [
         pa.array([example.ids[: example.start].astype(np.int32) for example in examples], _IDS.value_type),

@@ -8,15 +8,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from verifier.data.columns import Columns
 from verifier.data.encoder import Encoder
 from verifier.data.example import Example
 from verifier.data.layouts import COLLECTED, Group, read_group, typed_row
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
-from verifier.data.writers import check_output_path, parquet_schema, write_rows
+from verifier.data.writers import check_output_path, write_rows
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import Engine, load_engine
 from verifier.models.folders import find_model, weights_fingerprint
@@ -130,17 +128,15 @@ class Job:
         if self.source.stamp != stamp:
             raise UserError(f"{self.source.name} changed while it was being scored: run again")
         journal.scan()
-        write_rows(output, rows, self.known_types)
+        write_rows(
+            output, rows, [field for schema in self.source.schemas for field in schema if field.name not in ADDED]
+        )
         log.info(f"Wrote {output}: {counts.total():,} roll-outs")
         for fate in ("truncated", "skipped"):
             if counts[fate]:
                 log.warning(
                     f"{counts[fate]:,} roll-outs were longer than {self.encoder.max_length} tokens, and were {fate}"
                 )
-
-    @property
-    def known_types(self) -> pa.Schema:
-        return pa.schema([field for field in self.source.schema or () if field.name not in ADDED])
 
 
 def score_file(
@@ -165,8 +161,6 @@ def score_file(
     log.info("Scoring %s with %s", source.name, folder)
     with open_journal(output, identity, ranks) as journal:
         total = ranks.together(lambda: job.check(journal))[0]
-        if output.suffix.lower() == ".parquet":
-            ranks.on_first(lambda: parquet_schema((x.row for chunk in job.chunks() for x in chunk), job.known_types))
         job.work(journal, total)
         ranks.wait_for_all()
         ranks.on_first(lambda: job.write(journal, output, stamp))

@@ -1,15 +1,19 @@
 """Finding a model's folder from what the user typed: a folder, a run folder or a hub name."""
 
+import fcntl
 import json
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from verifier.runtime.errors import UserError
+from verifier.runtime.files import checksum
 
-VALIDATION_FILE = "validation.json"
+VALIDATION_FILE, MANIFEST_FILE = "validation.json", "manifest.json"
 LOWER_IS_BETTER = ("loss", "brier", "calibration_error")
 HIGHER_IS_BETTER = ("auroc_within", "auroc_last", "auroc", "accuracy", "f1", "explained_variance")
 
@@ -30,6 +34,28 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     except Exception as error:  # The hub client raises a dozen kinds.
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"{name} is not a folder, nor a model that the hub gives: {cause}") from error
+
+
+@contextmanager
+def hold_checkpoint(name: str | Path) -> Iterator[str | Path]:
+    """Yields the checkpoint that `name` stands for, which a live run does not prune meanwhile; or else `name`."""
+    while Path(name).expanduser().is_dir():
+        folder = find_model(name)
+        with ExitStack() as stack:
+            with suppress(OSError):  # It has just been pruned, or is no run's, or its file system has no locks.
+                fcntl.flock(stack.enter_context((folder / MANIFEST_FILE).open("rb")), fcntl.LOCK_SH)
+            if folder.is_dir():
+                yield folder
+                return
+    yield name
+
+
+@contextmanager
+def unless_held(checkpoint: Path) -> Iterator[None]:
+    """Raises BlockingIOError while another process holds the checkpoint, and keeps them out during the block."""
+    with (checkpoint / MANIFEST_FILE).open("ab") as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
 
 
 def checkpoints(run: Path) -> list[Path]:
@@ -73,12 +99,5 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weights_fingerprint(folder: Path) -> str:
-    """Tells one model from another, wherever it lies, by 256 samples of each weight file."""
-    digest = xxhash.xxh3_64()
-    for path in weight_files(folder):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(256):
-                file.seek(size * sample // 256)
-                digest.update(file.read(16384))
-    return digest.hexdigest()
+    """Tells one set of weights from another, wherever it lies. It reads every byte."""
+    return xxhash.xxh3_64_hexdigest("".join(map(checksum, weight_files(folder))).encode())

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from rich import box
 from rich.console import Console
@@ -37,6 +38,11 @@ def start_logging(first_rank: bool, debug: bool) -> None:
         if not (first_rank and console.is_terminal):
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
             os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

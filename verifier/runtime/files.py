@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import xxhash
 
 from verifier.runtime.errors import UserError
 
@@ -48,6 +49,14 @@ def stamp(path: Path) -> tuple[str, int, int, int]:
     """Changes whenever the file does, and costs no read."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def claim(folder: Path) -> filelock.BaseFileLock:

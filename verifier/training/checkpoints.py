@@ -5,23 +5,23 @@ import shutil
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
-import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from verifier.models.folders import best_checkpoint, checkpoints
+from verifier.models.folders import MANIFEST_FILE, best_checkpoint, checkpoints, unless_held
 from verifier.models.storage import FORMAT_VERSION
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
-from verifier.runtime.files import publish, sync
+from verifier.runtime.files import checksum, publish, sync
 from verifier.runtime.ranks import Ranks
 
-STATE_FILE, MANIFEST_FILE, OPTIMIZER_FOLDER = "run_state.json", "manifest.json", "optimizer"
+STATE_FILE, OPTIMIZER_FOLDER = "run_state.json", "optimizer"
 _DRAFT, _TRASH = ".saving", ".deleting"
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # One process is fine.
@@ -64,7 +64,7 @@ def save(
         files = sorted(path for path in draft.rglob("*") if path.is_file())[ranks.rank :: ranks.size]
         for path in files:
             sync(path)
-        return {str(path.relative_to(draft)): _digest(path) for path in files}
+        return {str(path.relative_to(draft)): checksum(path) for path in files}
 
     def finish(files: dict[str, str]) -> None:
         (draft / MANIFEST_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": files}, indent=2))
@@ -128,7 +128,10 @@ def prune(run: Path, keep: int, in_use: Path | None = None) -> None:
         for path in doomed:
             shutil.rmtree(run / _TRASH, ignore_errors=True)
             if path.exists():
-                shutil.rmtree(path.rename(run / _TRASH))  # A kill must not leave half a checkpoint under its name.
+                # One that is being loaded stays until the next save.
+                with suppress(BlockingIOError), unless_held(path) if path in found else nullcontext():
+                    path.rename(run / _TRASH)  # A kill must not leave half a checkpoint under its name.
+        shutil.rmtree(run / _TRASH, ignore_errors=True)
     except OSError as error:
         log.warning("could not remove an old checkpoint: %s", error)
 
@@ -145,14 +148,6 @@ def _find_fault(checkpoint: Path, ranks: Ranks) -> str | None:
     for name, digest in files[ranks.rank :: ranks.size]:
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
-        if _digest(checkpoint / name) != digest:
+        if checksum(checkpoint / name) != digest:
             return f"{name} is not what was saved"
     return None
-
-
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -6,9 +6,9 @@ from queue import SimpleQueue
 
 from huggingface_hub import HfApi
 
-from verifier.models.folders import weight_files
+from verifier.models.folders import MANIFEST_FILE, weight_files
 from verifier.runtime.console import log
-from verifier.training.checkpoints import MANIFEST_FILE, OPTIMIZER_FOLDER, STATE_FILE
+from verifier.training.checkpoints import OPTIMIZER_FOLDER, STATE_FILE
 
 _PATIENCE, _SLOWEST_RATE = 60, 5e6  # seconds, bytes a second
 

@@ -1,5 +1,6 @@
 """A trained model's folder: its weights, its tokenizer and its card."""
 
+import re
 import shutil
 import uuid
 from collections.abc import Callable
@@ -81,4 +82,6 @@ def save_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def _public_name(name: str) -> str:
-    return Path(name).name if Path(name).exists() else name
+    """A hub name as it is, and of a path only its end."""
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.#-]+", name) and not Path(name).exists()
+    return name if on_hub else ", ".join(Path(part).name for part in name.split(","))

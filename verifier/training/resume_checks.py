@@ -15,6 +15,7 @@ FIXED_SETTINGS = (
     "num_labels",
     "train_bt_model",
     "objective",
+    "problem_key",
     "lm_loss_weight",
     "freeze_layers",
     "lora_rank",
@@ -24,6 +25,7 @@ FIXED_SETTINGS = (
 
 _CAUSES = {
     "model": ("model_path",),
+    "model's content": ("model_path",),
     "prompt format": ("tokenizer_path", "system_prompt"),
     "training data": ("data_path", "label_key", "prompt_key", "completion_key", "eval_size", "validation_data_path"),
     "validation data": ("validation_data_path", "eval_size"),

@@ -80,8 +80,9 @@ class RunFolder:
         elif self.metrics.path.exists():
             log.info("%s has no checkpoint, so the run starts again", self.path)
         self.metrics.cut(saved.metrics_bytes if saved else 0)
-        write_json(self.path / "config.json", _description(self.inputs))
         step = saved.step if saved else 0
+        if step < config.num_steps:  # A finished run keeps the settings that it ran with.
+            write_json(self.path / "config.json", _description(self.inputs))
         if config.track and step < config.num_steps:
             self.tracker = Tracker(config, self.inputs.config.settings, saved.tracker_id if saved else None, step)
         if config.push_to_hub:

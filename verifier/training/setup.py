@@ -5,9 +5,11 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import xxhash
+
 from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
-from verifier.models.folders import find_model, weights_fingerprint
+from verifier.models.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.storage import check_has_weights, load_config
 from verifier.objectives.base import Batches, Objective
 from verifier.runtime.console import log
@@ -38,18 +40,19 @@ class Inputs:
     saved: RunState | None = None
 
 
-def read_inputs(config: TrainConfig, base: Path) -> Inputs:
+def read_inputs(config: TrainConfig, base: Path, format_1: bool = False) -> Inputs:
     """Check the flags and the data against the model in `base`, whose weights need not be there."""
     objective = choose_objective(config)
     config = fill_defaults(config, base, objective)
     soft_labels = config.num_labels == 1 and objective.gives_probabilities
     train, validation, prompt_format = load_splits(
-        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels
+        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, format_1
     )
     sampler = objective.sampler(train.sampler_index, config.total_batch_size, config.small_group_size, config.seed)
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
     fingerprints = {
+        "data rules": None if format_1 else "2",
         "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
         "training data": train.fingerprint,
         "validation data": validation.fingerprint if validation else None,
@@ -62,11 +65,10 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
     checkpoint, saved = checkpoints.newest_whole(config.run_folder, ranks) or (None, None)
 
     def load() -> Inputs:
-        base, model_fingerprint = _find_base(config, checkpoint, saved)
+        base, of_model = _find_base(config, checkpoint, saved)
         check_has_weights(base)
-        inputs = read_inputs(config, base)
-        fingerprints = {"model": model_fingerprint} | inputs.fingerprints
-        return replace(inputs, fingerprints=fingerprints, checkpoint=checkpoint, saved=saved)
+        inputs = read_inputs(config, base, format_1=saved is not None and not saved.fingerprints.get("data rules"))
+        return replace(inputs, fingerprints=of_model | inputs.fingerprints, checkpoint=checkpoint, saved=saved)
 
     inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.
     if any(other != inputs.fingerprints for other in ranks.share(inputs.fingerprints)):
@@ -90,7 +92,9 @@ def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     return trainer
 
 
-def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | None) -> tuple[Path, str | None]:
+def _find_base(
+    config: TrainConfig, checkpoint: Path | None, saved: RunState | None
+) -> tuple[Path, dict[str, str | None]]:
     try:
         base = find_model(config.model_path)
     except UserError:
@@ -101,6 +105,18 @@ def _find_base(config: TrainConfig, checkpoint: Path | None, saved: RunState | N
             and not saved.settings["lora_rank"]
         ):
             log.warning("%s is out of reach; the checkpoint holds all that is needed of it", config.model_path)
-            return checkpoint, saved.fingerprints["model"]
+            return checkpoint, {name: saved.fingerprints.get(name) for name in ("model", "model's content")}
         raise
-    return base, weights_fingerprint(base)
+    return base, {"model": _sampled_fingerprint(base), "model's content": weights_fingerprint(base)}
+
+
+def _sampled_fingerprint(folder: Path) -> str:
+    """All that the first runs of format 1 know their model by: 256 samples of each weight file."""
+    digest = xxhash.xxh3_64()
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                digest.update(file.read(16384))
+    return digest.hexdigest()

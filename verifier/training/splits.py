@@ -12,12 +12,12 @@ from verifier.training.config import TrainConfig
 
 
 def load_splits(
-    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int, soft_labels: bool
+    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int, soft_labels: bool, format_1: bool
 ) -> tuple[RollOuts, RollOuts | None, PromptFormat | None]:
     """The training set, the validation set, and the format that both are in."""
 
     def load(source: Source) -> RollOuts:
-        table = open_token_table(source, config, prompt_format)
+        table = open_token_table(source, config, prompt_format, format_1)
         return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels)
 
     splits = open_splits(config.data_path)
@@ -38,8 +38,12 @@ def load_splits(
     if len(validation.problems) > config.eval_size:
         log.info("Evaluating on %d of %d problems; --eval-size sets that", config.eval_size, len(validation.problems))
     validation = validation.split(config.eval_size)[0]
-    if seen := np.isin(validation.index["digest"][validation.selected], train.index["digest"]).sum():
-        log.warning("%d validation roll-outs are in the training data too, which flatters the figures", seen)
+    seen = [np.isin(validation.index[name], train.index[name]) for name in ("identity", "digest")]
+    if count := len(np.intersect1d(validation.index["problem"][seen[0] | seen[1]], validation.problems)):
+        total = len(validation.problems)
+        log.warning(
+            "%d of %d validation problems are in the training data too, which flatters the metrics", count, total
+        )
     return train, validation, prompt_format
 
 

@@ -21,7 +21,7 @@ from verifier.data.token_table import token_table_of
 from verifier.data.transcript import Finished, Items, as_transcripts
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
-from verifier.models.folders import find_model
+from verifier.models.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.objectives.next_token import NextToken
@@ -82,9 +82,9 @@ class Trainer:
                 raise UserError("warmup_steps needs num_steps, without which the learning rate is constant")
             options |= {"num_steps": TrainerConfig.num_steps, "disable_lr_schedule": True}
         config = TrainerConfig(model_path=str(model_path), **options)
-        base, objective = find_model(model_path), choose_objective(config)
-        config = fill_defaults(config, base, objective)
-        with torch.inference_mode(False):
+        with hold_checkpoint(model_path) as held, torch.inference_mode(False):
+            base, objective = find_model(held), choose_objective(config)
+            config = fill_defaults(config, base, objective)
             model = load_trainable(base, config)
             return cls(model, load_prompt_format(config, base), objective, config, Ranks(0, 1, device))
 
