@@ -1,5 +1,6 @@
 """Each estimator against going through the subsets one by one."""
 
+import tracemalloc
 from itertools import combinations
 
 import numpy as np
@@ -40,6 +41,15 @@ def test_a_large_group_is_exact_for_best_of_n_and_close_for_votes():
     correct = np.arange(64) < 36
     assert selection.best_of_n(correct * 1.0, correct, 4) == pytest.approx(hypergeom.sf(0, 64, 36, 4))
     assert selection.vote(correct * 1, np.ones(64), correct, 9) == pytest.approx(hypergeom.sf(4, 64, 36, 9), abs=0.03)
+
+
+def test_a_vote_among_thousands_takes_little_memory():
+    answers = np.where(np.arange(3000) < 600, 0, np.arange(3000))
+    tracemalloc.start()
+    accuracy = selection.vote(answers, np.ones(3000), answers == 0, 1024)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert accuracy == 1 and peak < 40e6
 
 
 def test_the_interval_is_the_usual_one_for_a_share():

@@ -61,7 +61,7 @@ def write_report(
 def _selection_chart(summary: dict[str, Any]) -> Chart:
     sizes = list(summary["best_of_n"])
     x = {n: math.log2(n) / math.log2(max(2, sizes[-1])) for n in sizes}
-    lines = [Line("random pick", "#222", [(0, summary["random_pick"]), (1, summary["random_pick"])], dashed=True)]
+    lines = [Line("random pick", "#222", [(x[n], summary["random_pick_at_n"][n]) for n in sizes], dashed=True)]
     for name in filter(summary.__contains__, METHODS):
         low, high = ([(x[n], summary["intervals"][name][n][side]) for n in sizes] for side in (0, 1))
         lines.append(Line(METHODS[name], _COLOURS[name], [(x[n], summary[name][n]) for n in sizes], low + high[::-1]))

@@ -3,9 +3,9 @@
 Ties are split evenly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, islice
 from math import comb
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ NO_ANSWER = -1
 MAX_SUBSETS = 13_000
 """Votes have no closed form. Up to this many subsets, which covers 16 roll-outs, all are counted; else a sample."""
 _SAMPLED_SUBSETS = 2_000
+_CHUNK = 1 << 19  # subsets x roll-outs at a time
 
 
 class Estimate(NamedTuple):
@@ -27,7 +28,8 @@ class Estimate(NamedTuple):
 def best_of_n(scores: np.ndarray, correct: np.ndarray, n: int) -> float:
     """Exact: a score is the subset's highest if the subset lies within those at or below it, and not below."""
     _, level, counts = np.unique(scores, return_inverse=True, return_counts=True)
-    within = [comb(count, n) / comb(len(scores), n) for count in [0, *np.cumsum(counts).tolist()]]
+    subsets = comb(len(scores), n)
+    within = [comb(count, n) / subsets for count in [0, *np.cumsum(counts).tolist()]]
     return float(np.diff(within) @ (np.bincount(level, correct) / counts))
 
 
@@ -37,12 +39,18 @@ def pass_at_n(correct: np.ndarray, n: int) -> float:
 
 def vote(answers: np.ndarray, weights: np.ndarray, correct: np.ndarray, n: int) -> float:
     """The answer with the most weight wins. A roll-out with no answer abstains; if all do, one is picked at random."""
-    subsets = _subsets(len(answers), n)  # [subsets, roll-outs] of 0 and 1
-    gives = answers[:, None] == np.unique(answers[answers != NO_ANSWER])  # [roll-outs, answers]
-    voters, tally, right = (subsets @ (gives * x[:, None]) for x in (np.ones(len(answers)), weights, correct))
-    winners = (voters > 0) & (tally >= tally.max(1, keepdims=True, initial=0) * (1 - 1e-12))
-    won = (winners * right / np.maximum(voters, 1)).sum(1) / np.maximum(winners.sum(1), 1)
-    return float(np.where(winners.any(1), won, subsets @ correct / n).mean())
+    names, ballots = np.unique(answers, return_inverse=True)
+    accuracies = []
+    for members in _subsets(len(answers), n):  # [subsets, n]
+        cells = (ballots[members] + len(names) * np.arange(len(members))[:, None]).ravel()
+        voters, tally, right = (  # [subsets, answers]
+            np.bincount(cells, x, len(members) * len(names)).reshape(len(members), -1)[:, names != NO_ANSWER]
+            for x in (None, weights[members].ravel(), correct[members].ravel())
+        )
+        winners = (voters > 0) & (tally >= tally.max(1, keepdims=True, initial=0) * (1 - 1e-12))
+        won = (winners * right / np.maximum(voters, 1)).sum(1) / np.maximum(winners.sum(1), 1)
+        accuracies.append(np.where(winners.any(1), won, correct[members].mean(1)))
+    return float(np.concatenate(accuracies).mean())
 
 
 def estimate(per_problem: Sequence[float]) -> Estimate:
@@ -55,18 +63,35 @@ def estimate(per_problem: Sequence[float]) -> Estimate:
     return Estimate(mean, min(low, mean), max(high, mean), total)
 
 
+def usual_size(group_sizes: Sequence[int]) -> int:
+    """The largest N that more than half of the problems have."""
+    return sorted(group_sizes)[(len(group_sizes) - 1) // 2]
+
+
 def sizes_to_try(group_sizes: Sequence[int]) -> list[int]:
-    """Each N up to 8, the powers of two, and the largest group."""
+    """Each N up to 8, the powers of two, the usual group and the largest."""
     largest = max(group_sizes)
-    return sorted({n for n in (*range(1, 9), *(2**i for i in range(largest.bit_length())), largest) if n <= largest})
+    sizes = {*range(1, 9), *(2**i for i in range(largest.bit_length())), usual_size(group_sizes), largest}
+    return sorted(n for n in sizes if n <= largest)
+
+
+def _subsets(total: int, n: int) -> Iterator[np.ndarray]:
+    """In chunks of [subsets, n]. Small groups come up for problem after problem, so theirs are kept."""
+    return iter(_kept_subsets(total, n)) if total <= 256 else _make_subsets(total, n)
 
 
 @lru_cache(maxsize=64)
-def _subsets(total: int, n: int) -> np.ndarray:
+def _kept_subsets(total: int, n: int) -> list[np.ndarray]:
+    return list(_make_subsets(total, n))
+
+
+def _make_subsets(total: int, n: int) -> Iterator[np.ndarray]:
+    step = max(1, _CHUNK // total)
     if comb(total, n) <= MAX_SUBSETS:
-        members = np.array(list(combinations(range(total), n)))
+        every = combinations(range(total), n)
+        while chunk := list(islice(every, step)):
+            yield np.array(chunk)
     else:
-        members = np.random.default_rng(0).random((_SAMPLED_SUBSETS, total)).argsort(1)[:, :n]
-    subsets = np.zeros((len(members), total))
-    np.put_along_axis(subsets, members, 1, axis=1)
-    return subsets
+        rng = np.random.default_rng(0)
+        for start in range(0, _SAMPLED_SUBSETS, step):
+            yield rng.random((min(step, _SAMPLED_SUBSETS - start), total)).argpartition(n - 1)[:, :n].copy()

@@ -19,6 +19,7 @@ METHODS = {
 }
 _NOTES = {
     "without_value": "{:,} roll-outs have no value and are left out.",
+    "without_label": "{:,} roll-outs have a null label and are left out.",
     "truncated": "{:,} roll-outs were truncated before scoring.",
     "graded": "{:,} roll-outs had no label, and math-verify graded them against the gold answer.",
     "not_graded": "{:,} roll-outs are left out, as grading them failed or ran out of time.",
@@ -69,6 +70,10 @@ def summarize(outcomes: Outcomes) -> dict[str, Any]:
             **{name: {n: [point.low, point.high] for n, point in curve.items()} for name, curve in curves.items()},
         },
         "problems_at_n": {n: point.problems for n, point in curves["pass_at_n"].items()},
+        "random_pick_at_n": {
+            n: float(np.mean([correct[own].mean() for own in groups if len(own) >= n])) for n in sizes
+        },
+        "headline_n": selection.usual_size([len(own) for own in groups]),
         "last_token": last,
         "calibration": [{"count": int(n), "value": v / n, "correct": t / n} for n, v, t in calibration if n],
         "by_position": [asdict(bucket) for bucket in buckets],
@@ -113,14 +118,17 @@ def show_summary(summary: dict[str, Any]) -> None:
             ["correlation with length", length["value_correlation"]],
         ],
     )
-    sizes = [n for n in summary["best_of_n"] if n.bit_count() == 1 or n == max(summary["best_of_n"])]
+    headline = summary["headline_n"]
+    sizes = [n for n in summary["best_of_n"] if n.bit_count() == 1 and n < headline] + [headline]
     sizes = sizes[1:][-3:] or sizes
     rows = [
         [title, *(with_interval(summary[name][n], intervals[name][n]) for n in sizes)]
         for name, title in METHODS.items()
         if name in summary
     ]
-    title = f"Accuracy when choosing among N, with 95% intervals. A random pick gets {summary['random_pick']:.3f}."
+    for title, name in (("random pick", "random_pick_at_n"), ("problems", "problems_at_n")):
+        rows.append([title, *(summary[name][n] for n in sizes)])
+    title = "Accuracy when choosing among N, with 95% intervals"
     show_table(title, ["", *(f"N = {n}" for n in sizes)], rows)
     for note in summary["notes"]:
         log.info(note)
