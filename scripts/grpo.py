@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import tyro
 from datasets import load_dataset
-from math_verify import parse, verify
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
+from verifier.evaluation.graders import check_gold, grade
+from verifier.evaluation.replies import opens_reasoning
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward  # first, as it says how to install TRL
 
 # isort: split
@@ -56,9 +57,13 @@ class Config:
     seed: int = 0
 
 
-def accuracy(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    golds = [parse(f"\\boxed{{{str(gold).rpartition('####')[2].strip()}}}") for gold in answer]
-    return [float(verify(gold, parse(reply[-1]["content"]))) for gold, reply in zip(golds, completions, strict=True)]
+def accuracy_reward(tokenizer: Any) -> Any:
+    def accuracy(prompts: list[Any], completion_ids: list[list[int]], answer: list[Any], **_: Any) -> list[float]:
+        rendered = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
+        replies = tokenizer.batch_decode(completion_ids)  # TRL's own texts may have lost the reasoning's tags.
+        return list(map(grade, replies, answer, map(opens_reasoning, rendered)))
+
+    return accuracy
 
 
 def boxed(completions: list[Any], **_: Any) -> list[float]:
@@ -87,6 +92,11 @@ def main(config: Config) -> None:
     problems = load_dataset("json", data_files=config.data_path, split="train")
     if not {config.prompt_key, "answer"} <= set(problems.column_names):
         raise SystemExit(f"{config.data_path} has {problems.column_names}, and needs `answer` and the --prompt-key")
+    for row, gold in enumerate(problems["answer"], 1):
+        try:
+            check_gold(gold)
+        except ValueError as error:
+            raise SystemExit(f"{config.data_path}, row {row}: {error}") from None
     problems = problems.map(lambda row: {"prompt": as_messages(row[config.prompt_key])})
     splits = problems.train_test_split(test_size=config.eval_size, seed=0)
 
@@ -124,7 +134,7 @@ def main(config: Config) -> None:
     )
     trainer = (DenseGRPOTrainer if dense else GRPOTrainer)(
         model=config.policy,
-        reward_funcs=[reward, accuracy, boxed],
+        reward_funcs=[reward, accuracy_reward(tokenizer), boxed],
         args=settings,
         train_dataset=splits["train"],
         eval_dataset=splits["test"],

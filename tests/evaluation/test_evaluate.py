@@ -7,7 +7,6 @@ import pytest
 
 from tests import launch
 from tests.makers import write_jsonl
-from verifier.evaluation import answers
 from verifier.runtime.workers import Failure, Workers
 
 SCORED = [
@@ -112,6 +111,7 @@ def test_a_reward_that_counts_characters_shows(evaluate):
         ({"prompt": "q", "completion": "a", "label": 1}, "pass --model-path"),
         ({"prompt": "q", "completion": "a", "value": 0.5}, "--label-key"),
         ({"prompt": "q", "completion": "a", "label": 1, "value": 7}, "from 0 to 1"),
+        ({"prompt": "q", "completion": "a", "answer": float("nan"), "value": 0.5}, "1: the gold answer is empty"),
     ],
 )
 def test_a_file_that_cannot_be_evaluated_is_refused(evaluate, capsys, row, message):
@@ -128,17 +128,32 @@ def test_a_call_that_hangs_raises_or_crashes_fails_alone():
         assert workers.map(int, [("7",)]) == [7]
 
 
-@pytest.mark.parametrize(
-    ("completion", "gold", "right"),
-    [
-        ("so 3 in all. \\boxed{1,000}", "working\n#### 1,000", True),
-        ("She has 5 + 13 = 18 eggs.\nA: 18", 18, True),
-        ("\\boxed{\\sqrt{4}}", "The answer is \\boxed{2}.", True),
-        ("The answer is $\\frac{3}{8}$", "0.375", True),
-        ("18, or rather \\boxed{19}", "18", False),
-        ("\\boxed{2}", ["2"], True),
-        ("I give up", "18", False),
-    ],
-)
-def test_answers_are_graded_by_meaning(completion, gold, right):
-    assert answers.is_correct(completion, gold) is right
+def test_the_headline_is_an_n_that_most_problems_have_and_each_n_has_its_baseline(evaluate):
+    def row(i, labels):
+        return {"prompt": f"q{i}", "completions": list("abc"), "labels": labels, "value": [0.9, 0.5, 0.1]}
+
+    summary, page = evaluate([row(0, [1, 1, 1])] * 2 + [row(i, [0, 0, 0]) for i in range(1, 5)])
+    assert (summary["headline_n"], summary["random_pick_at_n"]["3"], summary["random_pick_at_n"]["6"]) == (3, 0.2, 1)
+    assert "Best of 30.200" in page.text and "On 5 problems. A random pick: 0.200" in page.text
+
+
+def test_null_labels_are_left_out_and_counted(evaluate):
+    summary, page = evaluate([SCORED[0] | {"labels": [1, None, 0]}, SCORED[1] | {"labels": None}])
+    assert (summary["n_rollouts"], summary["random_pick"]) == (2, 0.5)
+    assert "4 roll-outs have a null label" in page.text
+
+
+def test_grading_knows_that_the_prompt_opened_the_reasoning_and_counts_what_does_not_parse(evaluate):
+    replies = ["Say \\boxed{7:00}", "hm</think>\\boxed{7:00}", "hm</think>\\boxed{2:00}", "</think>\\boxed{5:00}"]
+    summary, _ = evaluate([{"prompt": "When?<think>\n", "completions": replies, "answer": "7:00", "value": [0.5] * 4}])
+    assert (summary["n_rollouts"], summary["random_pick"]) == (4, 0.25)
+
+
+def test_votes_do_not_depend_on_the_order(evaluate):
+    replies = [("\\boxed{y<2}", 1)] * 2 + [("\\boxed{(-\\infty,2)}", 1)] * 2 + [("\\boxed{y<3}", 0)] * 3
+    rows = [
+        {"prompt": f"q{step}", "completion": text, "label": label, "value": 0.5}
+        for step in (1, -1)
+        for text, label in replies[::step]
+    ]
+    assert evaluate(rows)[0]["majority"]["7"] == 1

@@ -16,16 +16,18 @@ class AnswerGroups:
         self.failures = 0
         """How many calls ran out of time or raised."""
 
-    def extract(self, texts: Sequence[str | None]) -> list[str | None]:
-        distinct = [text for text in dict.fromkeys(texts) if text]
-        found = dict(zip(distinct, self._workers.map(answers.extract, [(text,) for text in distinct]), strict=True))
-        results = [found[text] if text else None for text in texts]
+    def extract(self, texts: Sequence[str | None], opened: Sequence[bool] = ()) -> list[str | None]:
+        """`opened` says for each text whether its prompt began the reasoning."""
+        calls = list(zip(texts, opened or [False] * len(texts), strict=True))
+        distinct = [call for call in dict.fromkeys(calls) if call[0]]
+        found = dict(zip(distinct, self._workers.map(answers.extract, distinct), strict=True))
+        results = [found.get(call) for call in calls]
         self.failures += sum(isinstance(result, Failure) for result in results)
         return [None if isinstance(result, Failure) else result for result in results]
 
     def number(self, problems: Sequence[Sequence[str | None]], by_meaning: bool = True) -> list[np.ndarray]:
-        """For each problem's answers, numbers that are equal where the answers mean the same."""
-        distinct = [[answer for answer in dict.fromkeys(found) if answer is not None] for found in problems]
+        """For each problem's answers, numbers that are equal where the answers mean the same, in any order."""
+        distinct = [sorted({answer for answer in found if answer is not None}) for found in problems]
         merges: list[Any] = [range(len(own)) for own in distinct]
         if by_meaning:
             merges = self._workers.map(answers.equal_to_earlier, [(own,) for own in distinct])

@@ -1,5 +1,6 @@
 """From scored roll-outs to the arrays that the figures need: graded where need be, with answers numbered."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -53,7 +54,8 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
             kept = _labelled([(order, item) for order, item in batch if item.value is not None], workers, counts)
             counts["without_value"] += sum(item.value is None for _, item in batch)
             found += answer_groups.extract(
-                [item.text if item.finished and item.label != UNFINISHED else None for _, item in kept]
+                [item.text if item.finished and item.label != UNFINISHED else None for _, item in kept],
+                [item.opened for _, item in kept],
             )
             for order, item in kept:
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
@@ -85,10 +87,11 @@ def _labelled(
     """Grade those with no label against the gold answer. Where grading fails, the roll-out is left out."""
     ungraded = {order: item for order, item in batch if item.label is None}
     for item in ungraded.values():
-        if item.text is None or item.gold in (None, ""):
-            raise UserError(f"{item.place}: with no label, grading needs the completion's text and a gold answer")
-    grades = workers.map(answers.is_correct, [(item.text, item.gold) for item in ungraded.values()])
-    labelled = dict(batch)
+        if item.text is None:
+            raise UserError(f"{item.place}: with no label, grading needs the completion's text")
+    grades = workers.map(answers.is_correct, [(item.text, item.gold, item.opened) for item in ungraded.values()])
+    labelled = {order: item for order, item in batch if item.label is None or not math.isnan(item.label)}
+    counts["without_label"] += len(batch) - len(labelled)
     for (order, item), grade in zip(ungraded.items(), grades, strict=True):
         counts["not_graded" if isinstance(grade, Failure) else "graded"] += 1
         if isinstance(grade, Failure):

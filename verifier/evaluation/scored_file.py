@@ -1,5 +1,6 @@
 """A scored file, read one roll-out at a time."""
 
+import math
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,11 @@ from verifier.data.layouts import check_parallel, read_group, read_labels, spelt
 from verifier.data.messages import Content
 from verifier.data.readers import CsvRow, Row
 from verifier.data.sources import Source
+from verifier.evaluation.graders import check_gold
+from verifier.evaluation.replies import opens_reasoning
 from verifier.runtime.errors import UserError, located
+
+_REASONING = {"reasoning_content", "reasoning", "thinking"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class ScoredRollOut:
     after_roll_in: bool
     """Part of its reasoning is in the roll-in, and not in `completion`."""
     label: float | None
+    """None if it is yet to be graded, and NaN if the file has a null for it."""
     gold: Any
     value: float | None
     truncated: bool
@@ -38,7 +44,18 @@ class ScoredRollOut:
             return (
                 "".join(self.token_texts) if self.token_texts and not (self.truncated or self.after_roll_in) else None
             )
-        return as_text(self.completion)
+        if isinstance(self.completion, str):
+            return self.completion
+        return next((m["content"] for m in reversed(self.completion) if m["role"] == "assistant"), "")
+
+    @property
+    def opened(self) -> bool:
+        """The prompt has begun the reasoning, and `text` goes on with it."""
+        if isinstance(self.completion, list) and (len(self.completion) > 1 or _REASONING & self.completion[0].keys()):
+            return False
+        if isinstance(self.prompt, list):
+            return self.prompt[-1]["role"] == "assistant" and opens_reasoning(self.prompt[-1]["content"])
+        return isinstance(self.prompt, str) and opens_reasoning(self.prompt)
 
     @property
     def length(self) -> tuple[int, str]:
@@ -72,9 +89,20 @@ def check_outcomes(source: Source, columns: Columns) -> None:
 
 def _labels(row: Row, columns: Columns, count: int) -> list[Any]:
     """A row may do without labels if it has a gold answer to grade by."""
-    if not columns.label_key and not columns.find("label", row) and columns.find("answer", row):
+    if not columns.label_key and not columns.find("label", row) and (answer_key := columns.find("answer", row)):
+        check_gold(row[answer_key])
         return [None] * count
-    return read_labels(row, columns.require("label", row), count)
+    key = columns.require("label", row)
+    if _is_null(cell := row[key]):
+        return [math.nan] * count
+    if not isinstance(cell, list):
+        return read_labels(row, key, count)
+    labels = read_labels({key: [0 if _is_null(label) else label for label in cell]}, key, count)
+    return [math.nan if _is_null(given) else label for given, label in zip(cell, labels, strict=True)]
+
+
+def _is_null(cell: Any) -> bool:
+    return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[ScoredRollOut]:

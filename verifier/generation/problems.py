@@ -17,6 +17,8 @@ from verifier.data.layouts import typed_prompt
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
+from verifier.evaluation.graders import check_gold
+from verifier.evaluation.replies import opens_reasoning
 from verifier.generation.config import GenerationConfig
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError, located
@@ -30,6 +32,8 @@ class Problem:
     prompt: Any
     answer: Any
     ids: list[int]
+    opened: bool = False
+    """The rendered prompt has begun the reasoning."""
 
     @property
     def key(self) -> int:
@@ -49,8 +53,8 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
             )
             answer = row[answer_key] if answer_key else None
-            if answer_key and (answer is None or not str(answer).strip()):
-                raise UserError("the gold answer is empty")
+            if answer_key:
+                check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
             ids = prompt_format.tokenize(prompt_format.render(as_content(prompt), np.empty(0, np.int32)))[0].tolist()
@@ -58,7 +62,7 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 raise UserError("the prompt is empty")
             if len(ids) >= config.max_length:
                 raise UserError(f"the prompt has {len(ids)} tokens, and --max-length is {config.max_length}")
-        problems.append(Problem(number, place, prompt, answer, ids))
+        problems.append(Problem(number, place, prompt, answer, ids, opens_reasoning(prompt_format.decode(ids))))
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems
