@@ -1,12 +1,14 @@
+import multiprocessing
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from tests import makers
+from tests import launch, makers
 from tests.makers import END
 from verifier import Scorer
 from verifier.inference.engine import micro_batches
@@ -67,6 +69,37 @@ def test_threads_get_their_own_values(scorer, value_model):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(lambda call: scorer.score(*call), calls))
     np.testing.assert_allclose(together, [alone.score(*call) for call in calls], atol=1e-5)
+
+
+def fork_during_a_call(folder):
+    torch.set_num_threads(2)
+    scorer, call = Scorer.from_pretrained(folder), ([[9] * 2000], [[7]])
+    expected = scorer.score(*call)  # which starts this thread's OpenMP team
+    inside, release = threading.Event(), threading.Event()
+
+    def hold(*_):
+        if not inside.is_set():
+            inside.set()
+            release.wait()
+
+    def in_child():
+        assert scorer.score(*call) == pytest.approx(expected, abs=1e-5)
+
+    scorer._engine.model.register_forward_pre_hook(hold)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(scorer.score, [[8]], [[7]])
+        inside.wait()
+        multiprocessing.current_process().daemon = False  # so that it may have a child
+        child = multiprocessing.get_context("fork").Process(target=in_child)
+        child.start()
+        release.set()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_child_forked_during_a_call_can_score(value_model):
+    launch.Forked(1, fork_during_a_call, value_model).succeed()
 
 
 def test_roll_outs_that_differ_only_past_the_limit_are_never_silently_tied(value_model, plain):

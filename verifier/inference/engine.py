@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
 from verifier.models.exactness import check_length, exact_length
-from verifier.models.folders import find_model, validation_of
+from verifier.models.folders import find_model, validation_of, weights_fingerprint
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
@@ -33,20 +33,34 @@ class Engine:
         micro_batch_tokens: int | None = None,
         cache_gib: float = 0,
         temperature: float = 1,
+        weights: str | None = None,
     ) -> None:
-        self.model, self.device, self.temperature = model, device, temperature
+        """`weights` is the fingerprint of the folder that the model was loaded from, if there is one."""
+        self.model, self.device, self.temperature, self.weights = model, device, temperature, weights
         self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
         self.cache = PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib else None
-        self._lock = threading.Lock()
+        self._loaded_in = self._cached_in = os.getpid()
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is held
 
     def run(self, items: Sequence[Example | None], token_values: bool = False) -> list[Score | None]:
         present = [item for item in items if item]
         scores: dict[int, Score] = {}
         for members in micro_batches([item.ids for item in present], self.micro_batch_tokens):
-            with self._lock:  # One pass at a time keeps memory within the budget.
+            # One pass at a time keeps memory within the budget.
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if os.getpid() != self._loaded_in:
+                    self._adapt_to_fork()
                 scores.update(zip(members, self._run_fitting([present[i] for i in members], token_values), strict=True))
         in_order = (scores[i] for i in range(len(present)))
         return [next(in_order) if item else None for item in items]
+
+    def _adapt_to_fork(self) -> None:
+        if self.device.type != "cpu":
+            raise RunError("a model on a GPU cannot run in a forked process: start it with 'spawn', or use a Client")
+        torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads.
+        if self.cache and self._cached_in != os.getpid():
+            self.cache.clear()  # The parent may have been halfway through changing it.
+            self._cached_in = os.getpid()
 
     def _run_fitting(self, items: list[Example], token_values: bool) -> list[Score]:
         try:
@@ -85,7 +99,7 @@ def load_engine(
     name: str | Path, config: ScorerConfig, device: torch.device, cache_gib: float = 0
 ) -> tuple[Encoder, Engine]:
     folder = find_model(name)
-    model = load_model(folder)
+    model, weights = load_model(folder), weights_fingerprint(folder)
     temperature = validation_of(folder).get("val/temperature") if config.calibrated else 1
     if not temperature:
         raise UserError(
@@ -97,7 +111,7 @@ def load_engine(
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
     model = for_inference(model, config.precision, device)
-    return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature)
+    return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
 
 
 def for_inference(model: ValueModel, precision: Precision, device: torch.device) -> ValueModel:
@@ -107,18 +121,23 @@ def for_inference(model: ValueModel, precision: Precision, device: torch.device)
 
 def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:
     """Indices of sequences whose tree has at most `budget` tokens, or of one that is longer by itself."""
-    batch: list[int] = []
-    size, previous = 0, np.empty(0, np.int64)
-    for i in prefix_order(sequences):
-        shared, previous = common_prefix(previous, sequences[i]), sequences[i]
+    order = prefix_order(sequences)
+    while order:
+        count, _ = first_micro_batch((sequences[i] for i in order), budget)
+        yield order[:count]
+        del order[:count]
+
+
+def first_micro_batch(sequences: Iterable[np.ndarray], budget: int) -> tuple[int, int]:
+    """How many of the leading sequences make one micro-batch, and at most how many tokens their tree has."""
+    count, size, previous = 0, 0, np.empty(0, np.int64)
+    for sequence in sequences:
+        shared = common_prefix(previous, sequence)
         # From half full on, a batch ends where little is shared, so that it need not end inside a group.
-        if batch and (size + len(previous) - shared > budget or (size > budget / 2 and shared < len(previous) / 4)):
-            yield batch
-            batch, size, shared = [], 0, 0
-        batch.append(i)
-        size += len(previous) - shared
-    if batch:
-        yield batch
+        if count and (size + len(sequence) - shared > budget or (size > budget / 2 and shared < len(sequence) / 4)):
+            break
+        count, size, previous = count + 1, size + len(sequence) - shared, sequence
+    return count, size
 
 
 def _as_scores(items: list[Example], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:

@@ -77,8 +77,11 @@ class PrefixCache:
         return torch.from_numpy(logits[read])
 
     def clear(self) -> None:
-        while self._by_age:
-            self._forget_oldest()
+        for node in self._by_age:
+            node.parent = None  # With no cycle left, the tensors are freed at once.
+        self._root.children.clear()
+        self._by_age.clear()
+        self.size = 0
 
     def _walk(self, ids: np.ndarray) -> list[tuple[_Node, slice]]:
         """The nodes along the longest known prefix of `ids`, each with the part of `ids` that it holds."""
