@@ -19,12 +19,14 @@ def _serve(config: ServeConfig) -> None:
 
     import uvicorn
 
-    from verifier.inference.app import make_app
+    from verifier.inference.app import Service, make_app
 
+    service = Service(config)
     # Idle connections outlast clients' own, so that the server never closes one under a request.
-    options = uvicorn.Config(make_app(config), log_level="warning", access_log=False, timeout_keep_alive=75)
+    options = uvicorn.Config(make_app(service), log_level="warning", access_log=False, timeout_keep_alive=75)
     listener.listen(options.backlog)
-    log.info("Serving %s at http://%s:%d", config.model_path, config.host, listener.getsockname()[1])
+    port = listener.getsockname()[1]
+    log.info("Serving %s (weights %s) at http://%s:%d", config.model_path, service.weights, config.host, port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then passes the signal on to this.
     uvicorn.Server(options).run([listener])
 

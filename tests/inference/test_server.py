@@ -5,25 +5,27 @@ import json
 import os
 import pickle
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import numpy as np
+import pydantic
 import pytest
 
 from tests import launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
-from verifier.data.example import Example
-from verifier.inference.engine import Engine
-from verifier.inference.request_batcher import RequestBatcher
-from verifier.runtime.errors import RunError
+from verifier.inference.protocol import ScoreRequest
+from verifier.models.folders import weights_fingerprint
 
 GOOD = {"prompts": ["q"], "completions": ["a"]}
 BAD = [
@@ -138,23 +140,95 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
     assert httpx.post(f"{server}/v1/score", content=(b" " * 2**18 for _ in range(5))).status_code == 413
 
 
-def test_a_fault_in_the_engine_fails_only_the_request_that_caused_it(scorer):
-    class Fragile(Engine):
-        def run(self, items, token_values=False):
-            if any(item.ids[0] == 13 for item in items):
-                raise RunError("unlucky")
-            return super().run(items, token_values)
+def test_a_long_list_of_the_wrong_type_is_refused_at_its_first_entry():
+    body = {"prompts": [1] * 1000, "completions": [[0.5] * 1000], "finished": [None] * 1000}
+    with pytest.raises(pydantic.ValidationError) as caught:
+        ScoreRequest.model_validate_json(json.dumps(body))
+    assert caught.value.error_count() < 20
 
-    async def burst():
-        batcher = RequestBatcher(Fragile(scorer._engine.model, scorer._engine.device), None, sizes.append)
-        calls = (batcher.score([Example.of(np.array([i, 7]), 1)], False) for i in range(10, 18))
-        return await asyncio.gather(*calls, return_exceptions=True)
 
-    sizes = []
-    answers = asyncio.run(burst())
-    assert [isinstance(answer, RunError) for answer in answers] == [i == 13 for i in range(10, 18)]
-    assert answers[5][0].value == pytest.approx(scorer.score([[15]], [[7]])[0], abs=1e-5)
-    assert sizes == [2, 1, 4]
+def start_upload(url, body, length=None):
+    connection = socket.create_connection((httpx.URL(url).host, httpx.URL(url).port), 60)
+    connection.sendall(b"POST /v1/score HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n" % (length or len(body)))
+    connection.sendall(body)
+    return connection
+
+
+def test_the_work_of_a_client_that_has_gone_is_dropped(value_model):
+    job, url = launch.serve(model_path=value_model, micro_batch_tokens=1, cache_gib=0)
+    body = {"prompts": [f"{i} " * 100 for i in range(1000)], "completions": ["a"] * 1000}
+    with start_upload(url, json.dumps(body).encode()):
+        launch.wait_until(lambda: metric(url, "verifier_batch_size_count"))
+    launch.wait_until(lambda: not metric(url, "verifier_queue_depth"))
+    passes = metric(url, "verifier_batch_size_count")
+    assert post(url, GOOD).status_code == 200
+    assert metric(url, "verifier_batch_size_count") <= passes + 2 < 1000
+    job.kill()
+    assert "answered 499" in job.output
+
+
+def test_stalled_and_trickling_uploads_time_out_and_let_the_server_stop(value_model):
+    job, url = launch.serve(model_path=value_model)
+    with start_upload(url, b" " * 2**22, 2**23) as stalled, start_upload(url, b"{", 1000) as trickling:
+        launch.wait_until(lambda: metric(url, "verifier_queue_depth") == 2)
+        os.kill(job.processes[0].pid, signal.SIGTERM)
+        for _ in range(60):
+            if select.select([trickling], [], [], 0.7)[0]:
+                break
+            trickling.sendall(b" ")
+        else:
+            pytest.fail("a trickle kept its place in the queue")
+        assert stalled.recv(12) == trickling.recv(12) == b"HTTP/1.1 408"
+        assert job.wait(60) == [0]
+
+
+def test_a_refusal_spells_out_control_characters(server):
+    for body in (GOOD | {"completions": [[{"role": "\x1b[2j\x9b", "content": "a"}]]}, GOOD | {"\x1b[2j\x9b": 1}):
+        assert r"\x1b[2j\x9b" in post(server, body).json()["detail"]
+
+
+def test_replicas_that_differ_are_refused_and_a_restart_on_other_weights_is_a_warning(server, value_model, tmp_path):
+    model = makers.PaperModel.random()
+    model.score[2].weight.data.neg_()
+    model.save_pretrained(tmp_path)
+    makers.tokenizer().save_pretrained(tmp_path)
+    job, url = launch.serve(model_path=tmp_path)
+    weights = weights_fingerprint(tmp_path)
+    answers = httpx.get(f"{url}/health"), post(url, GOOD), reward(url, "q", "qa")
+    assert [answer.json()["weights"] for answer in answers] == [weights] * 3
+    assert weights in job.output
+    with pytest.raises(RuntimeError, match=f"different weights.*{weights}"):
+        Client([url, server]).score(["q"], ["a"])
+
+    client = Client(url)
+    with warnings.catch_warnings(action="error"):
+        before = client.score(["q"], ["a"])
+    job.kill()
+    job, _ = launch.serve(model_path=value_model, port=httpx.URL(url).port)
+    with pytest.warns(UserWarning, match=f"weights changed from '{weights}'") as caught:
+        after = [pickle.loads(pickle.dumps(client)).score(["q"], ["a"]), client.score(["q"], ["a"])]
+        client.score(["q"], ["a"])
+    job.kill()
+    assert len(caught) == 2  # once for each client
+    assert before not in after
+
+
+def test_a_server_that_names_no_weights_still_serves(server):
+    class Older(BaseHTTPRequestHandler):
+        def do_GET(self, answer=b'{"status": "ok", "limits": {}}'):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(answer)
+
+        def do_POST(self):
+            self.do_GET(b'{"values": [2], "probabilities": [[0, 1]], "truncated": [false]}')
+
+    with HTTPServer(("127.0.0.1", 0), Older) as older, warnings.catch_warnings(action="error"):
+        threading.Thread(target=older.serve_forever, daemon=True).start()
+        client = Client([f"http://127.0.0.1:{older.server_port}", server])
+        assert {client.score(["q"], ["a"]) == [2] for _ in range(40)} == {True, False}
+        older.shutdown()
 
 
 def test_the_key_the_queue_limit_and_draining(value_model, monkeypatch):

@@ -4,10 +4,11 @@ import asyncio
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import prometheus_client as prometheus
@@ -15,6 +16,7 @@ import pydantic
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 
+from verifier.data.example import Example
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
 from verifier.inference.base import Score
@@ -24,20 +26,26 @@ from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequ
 from verifier.inference.request_batcher import RequestBatcher, count_tokens
 from verifier.models.folders import find_model
 from verifier.runtime.allocator import keep_freed_memory
-from verifier.runtime.console import log
+from verifier.runtime.console import log, printable
 from verifier.runtime.errors import RunError, UserError
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more than doing it.
+_GPU_MICRO_BATCH = 32768  # Half of the engine's default, since a short request waits for the pass that is running.
+_UPLOAD_SLACK = 10.0  # seconds by which an upload may fall behind this rate:
+_UPLOAD_RATE = 1 << 14  # bytes a second
 
 
 class Service:
     def __init__(self, config: ServeConfig) -> None:
         self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
+        device = default_device()
+        if device.type == "cuda":
+            config = replace(config, micro_batch_tokens=config.micro_batch_tokens or _GPU_MICRO_BATCH)
         # One thread does all of torch's work, loading too: a second would start a second team of CPU threads.
         thread = ThreadPoolExecutor(1, "engine")
-        loading = thread.submit(load_engine, config.model_path, config, default_device(), config.cache_gib)
-        self.encoder, engine = loading.result()
+        self.encoder, engine = thread.submit(load_engine, config.model_path, config, device, config.cache_gib).result()
+        self.weights = engine.weights
         if engine.device.type == "cpu":
             keep_freed_memory()
         self._requests_in_hand = self._bytes_in_hand = 0
@@ -68,12 +76,16 @@ class Service:
         try:
             try:
                 await self._read(request, body)
-                yield schema.model_validate_json(body), len(body)
+                async with _while_connected(request):
+                    yield schema.model_validate_json(body), len(body)
             except pydantic.ValidationError as error:
                 first = error.errors(include_input=False)[0]
-                raise HTTPException(422, f"{'.'.join(map(str, first['loc'][:2])) or 'body'}: {first['msg']}") from None
-            except (UserError, RunError, ClientDisconnect) as error:
-                raise HTTPException(500 if isinstance(error, RunError) else 422, str(error)) from None
+                place = ".".join(map(str, first["loc"][:2])) or "body"
+                raise HTTPException(422, printable(f"{place}: {first['msg']}")) from None
+            except (UserError, RunError) as error:
+                raise HTTPException(500 if isinstance(error, RunError) else 422, printable(str(error))) from None
+            except ClientDisconnect:
+                raise HTTPException(499, "the client has gone, so its request is dropped") from None
         except Exception as error:
             status = error.status_code if isinstance(error, HTTPException) else 500
             log.warning("%s answered %d: %.300r", request.url.path, status, getattr(error, "detail", error))
@@ -84,11 +96,17 @@ class Service:
             self._answers.labels(request.url.path, status).inc()
             self._seconds.observe(time.perf_counter() - began)
 
-    async def score(self, transcripts: list[Transcript], size: int, token_values: bool = False) -> list[Score | None]:
-        if len(transcripts) > self.config.max_items:
-            raise HTTPException(413, f"{len(transcripts)} roll-outs are more than the limit of {self.config.max_items}")
-        encode = self.encoder.encode
-        items = encode(transcripts) if size < _SMALL_BODY else await asyncio.to_thread(encode, transcripts)
+    async def score(
+        self, transcripts: Callable[[], list[Transcript]], count: int, size: int, token_values: bool = False
+    ) -> list[Score | None]:
+        """`transcripts` is called once their `count` is accepted, and off the event loop if the body is large."""
+        if count > self.config.max_items:
+            raise HTTPException(413, f"{count} roll-outs are more than the limit of {self.config.max_items}")
+
+        def encode() -> list[Example | None]:
+            return self.encoder.encode(transcripts())
+
+        items = encode() if size < _SMALL_BODY else await asyncio.to_thread(encode)
         if (tokens := count_tokens(items)) > self.config.max_request_tokens:
             raise HTTPException(
                 413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
@@ -108,15 +126,43 @@ class Service:
                 raise HTTPException(429, "the queue is full", {"Retry-After": "1"})
 
         check(int(request.headers.get("content-length", 0)))
-        async for chunk in request.stream():
-            body += chunk
-            self._bytes_in_hand += len(chunk)
-            if len(body) > limit or self._bytes_in_hand > 8 * limit:
-                check(len(body))
+        now = asyncio.get_running_loop().time
+        deadline = now() + _UPLOAD_SLACK
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                async for chunk in request.stream():
+                    body += chunk
+                    self._bytes_in_hand += len(chunk)
+                    if len(body) > limit or self._bytes_in_hand > 8 * limit:
+                        check(len(body))
+                    deadline = min(deadline + len(chunk) / _UPLOAD_RATE, now() + _UPLOAD_SLACK)
+                    timeout.reschedule(deadline)
+        except TimeoutError:
+            raise HTTPException(408, f"the upload stalled after {len(body)} bytes", {"Connection": "close"}) from None
 
 
-def make_app(config: ServeConfig) -> FastAPI:
-    service, policy_format = Service(config), None
+@asynccontextmanager
+async def _while_connected(request: Request) -> AsyncIterator[None]:
+    """Cancels the block and raises ClientDisconnect if the client goes. The body must have been read."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise ClientDisconnect from None
+
+
+def make_app(service: Service) -> FastAPI:
+    config, policy_format = service.config, None
     if config.policy_tokenizer_path:
         policy_format = PromptFormat.load(find_model(config.policy_tokenizer_path, weights=False))
         if not policy_format:
@@ -127,28 +173,29 @@ def make_app(config: ServeConfig) -> FastAPI:
     async def score(request: Request) -> ScoreResponse:
         """Each completion's value at its last token, and on request at every token."""
         async with service.admitted(request, ScoreRequest) as (body, size):
-            scores = await service.score(
-                as_transcripts(body.prompts, body.completions, body.finished), size, body.token_values
-            )
+            transcripts = partial(as_transcripts, body.prompts, body.completions, body.finished)
+            scores = await service.score(transcripts, len(body.prompts), size, body.token_values)
             fields = {"values": "value", "probabilities": "probabilities", "token_values": "token_values"}
             columns: dict[str, Any] = {
                 name: [x and getattr(x, field) for x in scores] for name, field in fields.items()
             }
             if not body.token_values:
                 del columns["token_values"]
-            return ScoreResponse(truncated=[bool(x and x.truncated) for x in scores], **columns)
+            truncated = [bool(x and x.truncated) for x in scores]
+            return ScoreResponse(truncated=truncated, weights=service.weights, **columns)
 
     @app.post("/get_reward", openapi_extra=_takes(RewardRequest))
     async def get_reward(request: Request) -> RewardResponse:
         """OpenRLHF's remote reward protocol."""
         async with service.admitted(request, RewardRequest) as (body, size):
-            scores = await service.score(reward_transcripts(body, service.encoder.prompt_format, policy_format), size)
+            transcripts = partial(reward_transcripts, body, service.encoder.prompt_format, policy_format)
+            scores = await service.score(transcripts, len(body.query), size)
             if not all(scores):
                 raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
             if any(x and x.truncated for x in scores):
                 log.warning("/get_reward scored only the start of a sequence, and its protocol has no flag for that")
             values = [x.value for x in scores if x]
-            return RewardResponse(rewards=values, scores=values)
+            return RewardResponse(rewards=values, scores=values, weights=service.weights)
 
     @app.get("/v1/tokenizer")
     def tokenizer(request: Request) -> Response:
@@ -159,9 +206,10 @@ def make_app(config: ServeConfig) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        """Answers once the model is loaded, with the limits in force. It needs no key."""
+        """Answers once the model is loaded, with the weights' fingerprint and the limits in force. It needs no key."""
         limits = {name: value for name, value in asdict(config).items() if name.startswith("max_")}
-        return {"status": "ok", "limits": limits | {"max_length": service.encoder.max_length}}
+        limits["max_length"] = service.encoder.max_length
+        return {"status": "ok", "weights": service.weights, "limits": limits}
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

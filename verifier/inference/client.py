@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ class _TooLarge(UserError):
 class Client(Scoring):
     """Spreads calls over the replicas at `urls`, and moves on when one fails. It pickles, and threads may share it.
 
-    It raises ValueError for input that is refused, and RuntimeError once `retries` more rounds have failed.
+    It raises ValueError for input that is refused, and RuntimeError once `retries` more rounds have failed or if
+    the replicas serve different weights.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Client(Scoring):
             raise UserError("a client needs URLs that start with http:// or https://, and retries of 0 or more")
         self._api_key, self._timeout, self._retries = api_key, timeout, retries
         self._failed_at = dict.fromkeys(self._urls, -_REST)
+        self._weights: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_failed_at": dict.fromkeys(self._urls, -_REST)}
@@ -88,18 +91,51 @@ class Client(Scoring):
                     response = _http().request(
                         "POST" if body else "GET", url + route, content=body, headers=headers, timeout=timeout
                     )
-                    if response.is_success:
-                        return response.json()
+                    answer = response.json() if response.is_success else None
                 except (httpx.TransportError, ValueError) as error:
                     faults[url] = f"{type(error).__name__}: {error}"
                 else:
-                    faults[url] = f"{response.status_code} {response.text[:500]}"
+                    if response.is_success:
+                        self._check_weights(url, _weights_in(answer))
+                        return answer
+                    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in response.text[:500])
+                    faults[url] = f"{response.status_code} {text}"
                     if response.is_client_error and response.status_code not in (408, 429):
                         raise (_TooLarge if response.status_code == 413 else UserError)(f"{url} answered {faults[url]}")
                 self._failed_at[url] = time.monotonic()
         raise RunError(
             f"no verifier server could score: {'; '.join(f'{url}: {fault}' for url, fault in faults.items())}"
         )
+
+    def _check_weights(self, url: str, weights: str | None) -> None:
+        """Weights other than the last answer's are accepted only if no replica that is up names different ones."""
+        if weights in (None, self._weights):
+            return
+        for other in self._urls:
+            if other != url and (theirs := _weights_at(other)) not in (None, weights):
+                raise RunError(
+                    f"the replicas serve different weights: {weights!r} at {url}, and {theirs!r} at {other}. "
+                    "Start them all on one checkpoint's folder."
+                )
+        if self._weights not in (None, weights):
+            warnings.warn(
+                f"the weights changed from {self._weights!r} to {weights!r} at {url}, "
+                "so values from now on are not comparable with earlier ones",
+                stacklevel=2,
+            )
+        self._weights = weights
+
+
+def _weights_at(url: str) -> str | None:
+    try:
+        return _weights_in(_http().get(f"{url}/health", timeout=2).json())
+    except (httpx.TransportError, ValueError):
+        return None  # If it comes back, its first answer is checked.
+
+
+def _weights_in(answer: Any) -> str | None:
+    """None from an older server, which names no weights."""
+    return answer.get("weights") if isinstance(answer, dict) else None
 
 
 def _http() -> httpx.Client:

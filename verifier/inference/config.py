@@ -22,7 +22,7 @@ class ScorerConfig:
     precision: Precision = "auto"
     """What matrix products run in; auto is bf16 on a GPU and fp32 on a CPU."""
     micro_batch_tokens: int | None = None
-    """Tree tokens in one pass. By default 65,536 on a GPU and 4,096 on a CPU."""
+    """Tree tokens in one pass. By default 65,536 on a GPU (32,768 in a server) and 4,096 on a CPU."""
 
     def __post_init__(self) -> None:
         check_at_least(self, 1, "max_length", "micro_batch_tokens")

@@ -1,7 +1,7 @@
 """The bodies of the HTTP routes, and how OpenRLHF's are read."""
 
 import re
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,16 +9,19 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
 from verifier.runtime.errors import UserError
 
-Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]
+_T = TypeVar("_T")
+_List = Annotated[list[_T], Field(fail_fast=True)]  # Else a long list of the wrong type makes millions of errors.
+Item = str | _List[int] | _List[dict[str, Any]] | dict[str, Any]
+Weights = Annotated[str | None, Field(description="The fingerprint of the weights that gave this answer.")]
 _TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")
 
 
 class ScoreRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    prompts: list[Item] = Field(description="Each is text, messages or token ids.")
-    completions: list[Item] = Field(description="One for each prompt.")
-    finished: bool | list[bool] = Field(True, description="Whether a text completion has ended.")
+    prompts: _List[Item] = Field(description="Each is text, messages or token ids.")
+    completions: _List[Item] = Field(description="One for each prompt.")
+    finished: bool | _List[bool] = Field(True, description="Whether a text completion has ended.")
     token_values: bool = Field(False, description="Also return a value for each completion token.")
 
 
@@ -27,18 +30,20 @@ class ScoreResponse(BaseModel):
     probabilities: list[list[float] | None] = Field(description="Of incorrect, correct and unfinished.")
     truncated: list[bool]
     token_values: list[list[float] | None] | None = None
+    weights: Weights = None
 
 
 class RewardRequest(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    query: list[str] = Field(description="The rendered prompt and the response, special tokens kept.")
-    prompts: list[str]
+    query: _List[str] = Field(description="The rendered prompt and the response, special tokens kept.")
+    prompts: _List[str]
 
 
 class RewardResponse(BaseModel):
     rewards: list[float]
     scores: list[float]
+    weights: Weights = None
 
 
 def reward_transcripts(
