@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from bench.measure import Contender, race
 from bench.races import Track
 from bench.workloads import VOCABULARY, rl_rows
 from verifier import Client, Scorer
+from verifier.runtime.console import show_table
 
 
 def race_search(folder: Path, block: int, track: Track) -> None:
@@ -63,5 +65,32 @@ def race_server(folder: Path, completion: int, track: Track) -> None:
                     ),
                 }
                 race("Serving: RL groups of 16", contenders, track.rounds, track.device, track.tolerance)
+            time_short_behind_long(client, 6000 * completion // 1024, track.rounds)
         finally:
             server.terminate()
+
+
+def time_short_behind_long(client: Client, length: int, rounds: int) -> None:
+    """A request of 32 tokens, sent at a random point in the first half of one of 48 unshared roll-outs."""
+    rng = np.random.default_rng(0)
+
+    def seconds_for(count: int, tokens: int) -> float:
+        ids = rng.integers(VOCABULARY, size=(count, tokens))
+        prompts, completions = ids[:, :1].tolist(), ids[:, 1:].tolist()
+        began = time.perf_counter()
+        client.score(prompts, completions)
+        return time.perf_counter() - began
+
+    alone, times = seconds_for(48, length), []
+    with ThreadPoolExecutor(1) as background:
+        for _ in range(rounds):
+            long = background.submit(seconds_for, 48, length)
+            time.sleep(alone * rng.uniform(0.1, 0.5))
+            times.append((seconds_for(1, 32), long.result()))
+    shorts, longs = np.transpose(times)
+    fractions = shorts / longs
+    show_table(
+        f"Serving: a short request behind one of 48 x {length:,} tokens",
+        ["long: median s", "short: median s", "short / long: median", "worst"],
+        [[float(x) for x in (np.median(longs), np.median(shorts), np.median(fractions), fractions.max())]],
+    )
