@@ -49,6 +49,20 @@ def test_rows_hold_nested_roll_ins_with_true_labels(settings):
     assert collect(**settings, seed=1) != rows
 
 
+def test_the_problems_are_not_written_over(settings, tmp_path, capsys):
+    data = makers.write_jsonl(tmp_path / "out.jsonl", rows := read_jsonl(settings["data_path"]))
+    with pytest.raises(SystemExit, match="2"):
+        collect(**settings | {"data_path": data}, max_problems=2)
+    assert "would replace the input" in capsys.readouterr().err and read_jsonl(data) == rows
+
+
+def test_a_finished_output_is_set_aside_unless_the_result_is_the_same(settings, tmp_path, capsys):
+    finished = collect(**settings, max_problems=3)
+    assert collect(**settings, max_problems=1) == collect(**settings, max_problems=1) == finished[:1]
+    (old,) = set(tmp_path.iterdir()) - {settings["output_path"]}
+    assert read_jsonl(old) == finished and capsys.readouterr().out.count("set aside") == 1
+
+
 def test_a_roll_out_that_reaches_the_limit_is_unfinished(settings):
     triples = makers.triples(collect(**settings | {"max_length": 11, "num_roll_ins": 0}))
     assert {(len(roll_in), len(roll_out), label) for roll_in, roll_out, label in triples} == {(8, 3, 2)}

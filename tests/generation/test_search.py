@@ -88,6 +88,21 @@ def test_stopping_everything_saves_the_later_blocks_and_loses_every_correct_roll
     assert summary["stop_correct_lost"] == summary["plain_correct"] > 0
 
 
+@pytest.mark.parametrize("name", ["out.jsonl", "out.summary.json"])
+def test_neither_output_is_written_over_the_problems(settings, tmp_path, capsys, name):
+    data = makers.write_jsonl(tmp_path / name, rows := makers.read_jsonl(settings["data_path"]))
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, **settings | {"data_path": data})
+    assert "would replace the input" in capsys.readouterr().err and makers.read_jsonl(data) == rows
+
+
+def test_an_earlier_output_and_its_summary_are_set_aside(settings, tmp_path):
+    rows, summary = run(tmp_path, **settings, max_problems=2)
+    run(tmp_path, **settings, max_problems=1)
+    assert makers.read_jsonl(tmp_path / ".out.jsonl.old-1") == rows
+    assert json.loads((tmp_path / ".out.summary.json.old-1").read_text()) == summary
+
+
 def test_problems_with_no_gold_answer_are_solved_too(settings, tmp_path):
     data = makers.write_jsonl(tmp_path / "p.jsonl", [{"problem": "654321"}])
     (row,), summary = run(tmp_path, **settings | {"data_path": data, "grader": "math"})

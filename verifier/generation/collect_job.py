@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
+from verifier.data.outputs import check_not_input, keeping_old
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.readers import Row
 from verifier.data.writers import check_output_path, write_rows
@@ -93,6 +94,7 @@ class Collector:
 
 def collect(config: CollectConfig, ranks: Ranks) -> None:
     check_output_path(config.output_path)
+    check_not_input(config.data_path, config.output_path)
     prompt_format = ranks.first_then_rest(lambda: policy_format(config, config.system_prompt))
     problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=True))
     with ExitStack() as stack:
@@ -152,7 +154,8 @@ def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Pr
             del result["failures"]
             yield {"prompt": problem.prompt, "answer": problem.answer, **result, **record}
 
-    write_rows(config.output_path, rows)
+    with keeping_old(config.output_path):
+        write_rows(config.output_path, rows)
     counts = f"{labels.total():,} roll-outs of {len(kept):,} problems ({len(problems) - len(kept):,} dropped)"
     log.info("Wrote %s: %s; %s", config.output_path, counts, _label_mix(labels))
 

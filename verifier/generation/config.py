@@ -14,7 +14,7 @@ class GenerationConfig:
     data_path: str
     """The problems: a hub name, a save_to_disk folder, or files."""
     output_path: Path
-    """A .jsonl or .parquet file."""
+    """A .jsonl or .parquet file, outside the input. A file that it replaces is set aside."""
     prompt_key: str | None = None
     """The column of prompts. By default `prompt`, `question` or `problem`."""
     answer_key: str | None = None
@@ -110,3 +110,7 @@ class SearchConfig(GenerationConfig):
             raise UserError("--num-blocks must be a multiple of --beam-width times --num-trees")
         if self.stop_below is not None and not 0 <= self.stop_below <= 1:
             raise UserError("--stop-below must be from 0 to 1")
+
+    @property
+    def summary_path(self) -> Path:
+        return self.output_path.with_suffix(".summary.json")

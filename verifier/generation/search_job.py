@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from verifier.data.labels import success
+from verifier.data.outputs import check_not_input, keeping_old
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import check_output_path, write_rows
 from verifier.evaluation import selection
@@ -119,6 +120,7 @@ class Searcher:
 
 def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     check_output_path(config.output_path)
+    check_not_input(config.data_path, config.output_path, config.summary_path)
     folder = ranks.first_then_rest(lambda: find_model(config.model_path))
     options = ScorerConfig(
         tokenizer_path=config.tokenizer_path, max_length=config.max_length, calibrated=config.calibrated
@@ -174,10 +176,11 @@ def _search_result(found: Graded, generated: int) -> dict[str, Any]:
 
 def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> dict[str, Any]:
     journal.scan()
-    write_rows(
-        config.output_path,
-        lambda: ({"prompt": p.prompt, "answer": p.answer, **journal.read(p.key)["row"]} for p in problems),
-    )
+    with keeping_old(config.output_path):
+        write_rows(
+            config.output_path,
+            lambda: ({"prompt": p.prompt, "answer": p.answer, **journal.read(p.key)["row"]} for p in problems),
+        )
     figures, failures = [], []
     for problem in problems:
         result = journal.read(problem.key)
@@ -186,9 +189,10 @@ def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> d
     if failures:
         log.warning(f"the grader failed {len(failures):,} times; the figures omit those problems. First: {failures[0]}")
     summary = _summarize(figures) | {"grader_failures": len(failures)}
-    write_json(config.output_path.with_suffix(".summary.json"), summary)
+    with keeping_old(config.summary_path):
+        write_json(config.summary_path, summary)
     _show(summary, config)
-    log.info("Wrote %s and %s", config.output_path, config.output_path.with_suffix(".summary.json").name)
+    log.info("Wrote %s and %s", config.output_path, config.summary_path.name)
     return summary
 
 
