@@ -19,10 +19,17 @@ def sorter(tmp_path_factory):
 
 
 class Completions(BaseHTTPRequestHandler):
-    """Always continues with "é 42", in the manner of the server's `kind`."""
+    """Always continues with the server's `reply`, in the manner of the server's `kind`."""
 
     def do_GET(self):
-        self.answer({"data": [{"id": "the-model"}]})
+        server = self.server
+        if self.path == "/v1/models":
+            stated = {"max_model_len": server.context} if server.states_context and server.kind == "vllm" else {}
+            return self.answer({"data": [{"id": "the-model"} | stated]})
+        if self.path.startswith("/props") and server.kind == "llama.cpp":
+            context = server.context if server.states_context else 1 << 20
+            return self.answer({"default_generation_settings": {"n_ctx": context}})
+        return self.answer({"error": "no"}, 404)
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -35,15 +42,28 @@ class Completions(BaseHTTPRequestHandler):
         with server.lock:
             server.busy -= 1
         is_text = isinstance(body["prompt"], str)
-        if status != 200 or (server.kind == "transformers" and (not is_text or "return_token_ids" in body)):
+        unknown = not is_text or body.keys() & {"return_token_ids", "stop_token_ids", "top_k"}
+        if status != 200 or (server.kind == "transformers" and unknown):
             return self.answer({"error": "no"}, 422 if status in (200, "hang") else status)
-        ids = server.tokenizer.encode("é 42<end>")[: body["max_tokens"]]
-        choice = {"text": server.tokenizer.decode(ids, skip_special_tokens=True)}
-        choice["finish_reason"] = "stop" if ids[-1] == makers.END else "length"
-        if server.kind == "vllm" and body.get("return_token_ids"):
-            choice["token_ids"] = ids
         prompt = server.tokenizer.encode(body["prompt"]) if is_text else body["prompt"]
-        return self.answer({"choices": [choice], "usage": {"prompt_tokens": len(prompt)}})
+        room = server.context - len(prompt) if len(prompt) < server.context else 1
+        ids = server.tokenizer.encode(server.reply)[: min(room, body.get("max_tokens") or body["n_predict"])]
+        stops = {
+            "vllm": body.get("stop_token_ids", []),
+            "llama.cpp": server.tokenizer.convert_tokens_to_ids(body.get("preserved_tokens", [])),
+            "transformers": json.loads(body.get("generation_config", "{}")).get("eos_token_id", []),
+        }.get(server.kind, [])
+        stops = [*stops, server.eos]
+        ids = ids[: next((i + 1 for i, token in enumerate(ids) if token in stops), None)]
+        if self.path == "/completion":
+            return self.answer({"tokens": ids, "stop_type": "eos" if ids[-1] in stops else "limit"})
+        choice = {"text": server.tokenizer.decode(ids, skip_special_tokens=True)}
+        choice["finish_reason"] = "stop" if ids[-1] in stops else "length"
+        if server.kind in ("vllm", "ignores stops") and body.get("return_token_ids"):
+            choice["token_ids"] = ids
+        return self.answer(
+            {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}}
+        )
 
     def answer(self, content, status=200):
         body = json.dumps(content).encode()
@@ -62,6 +82,7 @@ def mock_server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
         server.url, server.kind, server.tokenizer = f"http://127.0.0.1:{server.server_port}", "vllm", makers.tokenizer()
         server.bodies, server.statuses, server.lock, server.busy, server.busiest = [], [], threading.Lock(), 0, 0
+        server.reply, server.eos, server.context, server.states_context = "é 42<end>", makers.END, 1 << 20, True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

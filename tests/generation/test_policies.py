@@ -57,9 +57,59 @@ def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
     assert cut == [Continuation(REPLY[:4], ended=False)]
     sent = mock_server.bodies[-11:]
     assert {type(body["prompt"]) for body in sent} == {str if kind == "transformers" else list}
-    assert {(body["model"], body["key"], body["top_k"]) for body in sent} == {("the-model", "Bearer secret", -1)}
+    assert {(body["model"], body["key"]) for body in sent} == {("the-model", "Bearer secret")}
+    plain = {"vllm": "top_k", "llama.cpp": "samplers", "transformers": "generation_config"}[kind]
+    assert all(plain in body for body in sent)
     assert len({body["seed"] for body in sent}) == 11
     assert 1 < mock_server.busiest <= 3
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
+def test_a_stated_context_under_max_length_is_refused_at_once(mock_server, kind):
+    mock_server.kind, mock_server.context = kind, 300
+    with pytest.raises(UserError, match=r"context of 300 tokens.*--max-length is 301"):
+        policy(mock_server.url + "#the-model", max_length=301)
+    with policy(mock_server.url, max_length=300):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp", "transformers"])
+def test_a_roll_out_that_the_server_cuts_short_is_an_error_and_not_unfinished(mock_server, kind):
+    mock_server.kind, mock_server.context, mock_server.states_context = kind, 300, False
+    mock_server.reply = "x" * 400
+    with policy(mock_server.url) as served:
+        assert not served.generate([Request([9] * 10, 1, 290, (1,))])[0][0].ended
+        with pytest.raises(UserError, match="context of 300 tokens"):
+            served.generate([Request([9] * 10, 1, 350, (1,))])
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp", "transformers", "ignores stops"])
+def test_a_base_model_stops_at_the_end_of_its_turn(mock_server, kind):
+    mock_server.kind, mock_server.eos, mock_server.reply = kind, makers.BOS, "é 42<end><user>And 7?<s>"
+    with policy(mock_server.url) as served:
+        assert served.generate([Request([9], 1, 50, (1,))]) == [[Continuation(REPLY, ended=True)]]
+    if kind == "vllm":
+        assert mock_server.bodies[-1]["stop_token_ids"] == [makers.END]
+
+
+@pytest.mark.parametrize("known_to", ["the server", "the model's folder"])
+def test_another_eos_token_ends_a_roll_out_and_gains_no_second_one(mock_server, tmp_path, known_to):
+    mock_server.reply = "42<tool>more<end>"
+    if known_to == "the server":
+        mock_server.eos = makers.TOOL
+    else:
+        transformers.GenerationConfig(eos_token_id=[makers.BOS, makers.TOOL]).save_pretrained(tmp_path)
+    with policy(mock_server.url, tokenizer_path=str(tmp_path)) as served:
+        ((made,),) = served.generate([Request([9], 1, 50, (1,))])
+    assert made == Continuation(makers.tokenizer().encode("42<tool>"), ended=True)
+
+
+@pytest.mark.parametrize(("kind", "kept"), [("vllm", 4), ("llama.cpp", 4), ("transformers", 2)])
+def test_a_block_that_ends_inside_a_character_gains_no_replacement_character(mock_server, kind, kept):
+    mock_server.kind, mock_server.reply = kind, "a 🦉<end>"
+    with policy(mock_server.url) as served:
+        ((made,),) = served.generate([Request([9], 1, 4, (1,))])
+    assert made == Continuation(makers.tokenizer().encode("a 🦉")[:kept], ended=False)
 
 
 def test_passing_faults_are_retried_and_lasting_ones_are_named(mock_server):

@@ -7,8 +7,9 @@ import torch
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Policy
+from verifier.generation.policies.llama_cpp import LlamaCppPolicy, slot_context
 from verifier.generation.policies.local import LocalPolicy
-from verifier.generation.policies.server import Server, ServerPolicy
+from verifier.generation.policies.server import Server, ServerPolicy, check_tokenizer
 from verifier.models.folders import find_model
 from verifier.runtime.errors import UserError
 
@@ -31,7 +32,10 @@ def open_policy(
     name: str, prompt_format: PromptFormat, config: GenerationConfig, device: torch.device
 ) -> closing[Policy]:
     if _is_url(name):
-        return closing(ServerPolicy(Server(name, config), prompt_format, config))
+        server = Server(name, config)
+        check_tokenizer(server, prompt_format)  # This also waits for a server that is still starting.
+        kind = LlamaCppPolicy if slot_context(server) else ServerPolicy
+        return closing(kind(server, prompt_format, config))
     folder = find_model(name)
     own = PromptFormat.load(folder)
     if own and own.vocabulary_fingerprint != prompt_format.vocabulary_fingerprint:

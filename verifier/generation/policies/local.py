@@ -11,7 +11,7 @@ from torch import Tensor
 
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
-from verifier.generation.policies.base import Continuation, Request
+from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
 from verifier.models.storage import check_has_weights, load_config, load_head
@@ -31,13 +31,9 @@ class LocalPolicy:
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=load_config(folder), dtype=dtype, use_safetensors=True, trust_remote_code=False
         ).to(device)
-        own = self._model.generation_config.eos_token_id
-        stops = [*(own if isinstance(own, list) else [own]), prompt_format.end_of_turn_id]
-        self._stops = {token for token in stops if token is not None}
+        self._stops = stop_ids(self._model.generation_config.eos_token_id, prompt_format.end_of_turn_id)
         # The model's own penalties and cut-offs would change what is sampled, unseen.
-        self._model.generation_config = transformers.GenerationConfig(
-            eos_token_id=sorted(self._stops) or None, pad_token_id=0
-        )
+        self._model.generation_config = transformers.GenerationConfig(eos_token_id=self._stops or None, pad_token_id=0)
         self._config, self.identity = config, weights_fingerprint(folder)
 
     def generate(self, requests: Sequence[Request]) -> list[list[Continuation]]:
@@ -75,12 +71,10 @@ class LocalPolicy:
             logits_processor=[choose],
             stopping_criteria=[lambda so_far, *_, **__: so_far.shape[1] - width >= limits],
         )
-        continuations = []
-        for (request, _), tokens in zip(rows, output[:, width:].tolist(), strict=True):
-            tokens = tokens[: request.max_tokens]
-            end = next((i + 1 for i, token in enumerate(tokens) if token in self._stops), None)
-            continuations.append(Continuation(tokens[:end], ended=end is not None))
-        return continuations
+        return [
+            until_stop(tokens[: request.max_tokens], self._stops)
+            for (request, _), tokens in zip(rows, output[:, width:].tolist(), strict=True)
+        ]
 
 
 def sample(logits: Tensor, draws: Tensor, temperature: float, top_p: float) -> Tensor:
