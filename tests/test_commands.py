@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from verifier import cli
-from verifier.models import attention
+from verifier.models.value_model import ValueModel
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,7 +45,7 @@ def test_the_benchmark_fails_if_the_tree_gives_other_numbers_than_the_baselines(
     run = partial(getattr(races, race), "", lm, workloads.load(str(tokens_file)), 8, 4, track)
     monkeypatch.setattr(races, "product_rate", lambda *_: 1)
     run()
-    attend = attention.blockwise_attention
-    monkeypatch.setattr(attention, "blockwise_attention", lambda *args: 1.2 * attend(*args))
+    hidden_states = ValueModel.hidden_states
+    monkeypatch.setattr(ValueModel, "hidden_states", lambda *args, **more: 1.2 * hidden_states(*args, **more))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         run()

@@ -35,13 +35,17 @@ def main(args: list[str] | None = None) -> None:
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
+    from verifier.data.outputs import check_not_input
+    from verifier.data.preflight import preflight
     from verifier.data.sources import choose_split, open_splits
     from verifier.evaluation.outcomes import gather_outcomes
     from verifier.evaluation.report import write_report
     from verifier.evaluation.scored_file import check_outcomes, read_scored
     from verifier.evaluation.summary import show_summary, summarize
 
+    preflight(config.data_path, config)
     source = choose_split(open_splits(config.data_path), "train")
+    check_not_input(config.data_path, *(config.output_dir / name for name in ("summary.json", "report.html")))
     config.output_dir.mkdir(parents=True, exist_ok=True)
     if config.model_path:
         from verifier.inference.score_file import score_file

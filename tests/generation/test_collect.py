@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -183,3 +184,19 @@ def test_a_real_server_that_is_killed_gives_a_clear_error_and_a_second_run_finis
     assert all(len(a) + len(b) <= 24 and (label == 2) != (b[-1] == makers.END) for a, b, label in makers.triples(out))
     said = capsys.readouterr().out
     assert "Continuing from" in said and "sample" not in said and "defaults apply" not in said
+
+
+def test_work_that_another_version_of_the_grader_labelled_is_not_mixed_in(settings, tmp_path):
+    source = tmp_path / "my_grader.py"
+    settings |= {"grader": f"{source}:grade", "num_roll_ins": 0, "temperature": 0}
+    source.write_text("def grade(completion, answer):\n    return 1\n")
+    launch.Forked(1, stop_before_writing, **settings).wait()
+    assert any(tmp_path.glob("out.jsonl.partial/*/*.journal"))
+    source.write_text("def grade(completion, answer):\n    return False\n")
+    assert 1 not in {label for row in collect(**settings) for label in row["labels"]}
+
+
+def stop_before_writing(**settings):
+    multiprocessing.current_process().daemon = False  # so that it may start the grader's workers
+    collect_job._write = lambda *_: sys.exit(1)
+    collect(**settings)

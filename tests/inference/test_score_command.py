@@ -161,3 +161,9 @@ def test_a_huge_completion_is_refused_before_torch_loads(tmp_path, name):
     code += "finally: assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 2 and "row 1: a text of 8,000,000 characters" in done.stderr
+
+
+def test_an_output_inside_the_input_folder_is_refused(settings, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        score(**settings | {"data_path": tmp_path})
+    assert "would become part of the input" in capsys.readouterr().err

@@ -19,6 +19,10 @@ def check_not_input(data_path: str, *outputs: Path, in_place: bool = False) -> N
     With `in_place`, for a command that writes every row back, the output may be the input's only file.
     """
     data = Path(data_path).expanduser()
+    if "," in data_path and not data.exists():
+        for part in filter(None, map(str.strip, data_path.split(","))):
+            check_not_input(part, *outputs)
+        return
     if "#" in data_path and not data.exists():  # The other splits are the user's data too.
         check_not_input(data_path.rpartition("#")[0], *outputs, in_place=in_place)
         return

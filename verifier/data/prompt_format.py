@@ -173,7 +173,7 @@ class PromptFormat:
     def _render_reply(self, messages: Messages) -> str:
         """Templates drop or rewrite an assistant's reasoning, so they only supply what stands between the turns."""
         if messages[0]["role"] != "assistant":
-            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']} one")
+            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
         replies, turns = [], [{"role": "user", "content": "?"}]
         for message in messages:
             if message["role"] == "assistant":
@@ -201,7 +201,7 @@ class PromptFormat:
                 tokenize=False,
             )
         except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise UserError(f"the chat template refuses these messages: {error}") from error
+            raise UserError(f"the chat template refuses these messages: {str(error)!r}") from error
 
     @cached_property
     def _added_tokens(self) -> re.Pattern[str]:

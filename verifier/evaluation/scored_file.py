@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import check_parallel, read_group, read_labels, spelt_list, typed_row
+from verifier.data.csv_file import CsvRow, spelt_list
+from verifier.data.layouts import check_parallel, read_group, read_labels, typed_row
+from verifier.data.limits import check_size
 from verifier.data.messages import Content
-from verifier.data.readers import CsvRow, Row
+from verifier.data.readers import Row
 from verifier.data.sources import Source
 from verifier.evaluation.graders import check_gold
 from verifier.evaluation.replies import opens_reasoning
@@ -108,6 +110,7 @@ def _is_null(cell: Any) -> bool:
 def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[ScoredRollOut]:
     group = read_group(row, columns)
     count = len(group.completions)
+    check_size("", *group.completions)
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
     labels = _labels(row, columns, count)
     if "value" not in row:

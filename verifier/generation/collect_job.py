@@ -57,7 +57,8 @@ class Collector:
             [
                 (self.prompt_format.decode(ids[len(p.ids) :] + made.ids[:-1]) if made.ended else None, p.answer)
                 for (p, _, ids), made in zip(starts, roll_outs, strict=True)
-            ]
+            ],
+            [problem.opened for problem, _, _ in starts],
         )
         results: dict[int, dict[str, list[Any]]] = {
             p.number: {"roll_in_ids": [], "roll_outs_ids": [], "labels": [], "failures": []} for p in problems
@@ -110,6 +111,7 @@ def collect(config: CollectConfig, ranks: Ranks) -> None:
         collector = Collector(config, prompt_format, policies[config.policy], roll_in_policies, grader)
         identity = (
             config.identity,
+            grader.identity,
             prompt_format.fingerprint,
             [p.identity for p in (collector.policy, *roll_in_policies)],
         )

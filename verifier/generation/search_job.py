@@ -13,6 +13,7 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import check_output_path, write_rows
 from verifier.evaluation import selection
 from verifier.evaluation.answer_groups import AnswerGroups
+from verifier.evaluation.replies import after_reasoning
 from verifier.evaluation.summary import with_interval
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
@@ -21,9 +22,8 @@ from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy
 from verifier.generation.problems import Problem, read_problems, work_through
 from verifier.inference.config import ScorerConfig
-from verifier.inference.engine import load_engine
+from verifier.inference.engine import load_on_every_rank
 from verifier.inference.scorer import Scorer
-from verifier.models.folders import find_model, weights_fingerprint
 from verifier.runtime.console import log, show_table
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import write_json
@@ -90,10 +90,12 @@ class Searcher:
             for problem, own, own_texts in zip(problems, beams, texts, strict=True)
             for beam, text in zip(own, own_texts, strict=True)
         ]
-        labels = iter(self.grader.grade(whole)) if problems[0].answer is not None else None
+        opened = [problem.opened for problem, own in zip(problems, beams, strict=True) for _ in own]
+        labels = iter(self.grader.grade(whole, opened)) if problems[0].answer is not None else None
         answer_groups, replies = AnswerGroups(self.grader.workers), [text for text, _ in whole]
         exact = self.config.grader == "exact"
-        found = iter([text and text.strip() for text in replies] if exact else answer_groups.extract(replies))
+        as_written = (after_reasoning(text or "", begun) or None for text, begun in zip(replies, opened, strict=True))
+        found = as_written if exact else iter(answer_groups.extract(replies, opened))
         numbers = answer_groups.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
         return [
             Graded(own, own_texts, [next(labels) for _ in own] if labels else None, answers)
@@ -121,13 +123,12 @@ class Searcher:
 def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     check_output_path(config.output_path)
     check_not_input(config.data_path, config.output_path, config.summary_path)
-    folder = ranks.first_then_rest(lambda: find_model(config.model_path))
     options = ScorerConfig(
         tokenizer_path=config.tokenizer_path, max_length=config.max_length, calibrated=config.calibrated
     )
-    encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, options, ranks.device, config.cache_gib))
+    encoder, engine = load_on_every_rank(config.model_path, options, ranks, config.cache_gib)
     if (prompt_format := encoder.prompt_format) is None:
-        raise UserError(f"{folder} has no tokenizer: pass --tokenizer-path")
+        raise UserError(f"{config.model_path} has no tokenizer: pass --tokenizer-path")
     problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=False))
     with ExitStack() as stack:
         grader = Grader(config.grader, config.grader_timeout)
@@ -136,7 +137,7 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
             lambda: stack.enter_context(open_policy(config.policy, prompt_format, config, ranks.device))
         )
         searcher = Searcher(config, prompt_format, policy, Scorer(encoder, engine), grader)
-        identity = config.identity, prompt_format.fingerprint, policy.identity, weights_fingerprint(folder)
+        identity = config.identity, prompt_format.fingerprint, policy.identity, engine.weights, grader.identity
         journal = stack.enter_context(open_journal(config.output_path, identity, ranks))
         seen: list[float] = []
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,14 @@ from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
 from verifier.models.exactness import check_length, exact_length
-from verifier.models.folders import find_model, validation_of, weights_fingerprint
+from verifier.models.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.models.values import log_odds, tempered
+from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.ranks import Ranks
 
 
 class Engine:
@@ -98,14 +101,26 @@ def default_device() -> torch.device:
 def load_engine(
     name: str | Path, config: ScorerConfig, device: torch.device, cache_gib: float = 0
 ) -> tuple[Encoder, Engine]:
-    folder = find_model(name)
-    model, weights = load_model(folder), weights_fingerprint(folder)
+    with hold_checkpoint(name) as held:
+        return _load(find_model(held), config, device, cache_gib)
+
+
+def load_on_every_rank(name: str, config: ScorerConfig, ranks: Ranks, cache_gib: float = 0) -> tuple[Encoder, Engine]:
+    """Rank 0 chooses the checkpoint, as a live run's best may change from one moment to the next."""
+    with ExitStack() as stack:
+        held = ranks.on_first(lambda: stack.enter_context(hold_checkpoint(name)))
+        log.info("Loading %s", held)
+        return ranks.first_then_rest(lambda: load_engine(held, config, ranks.device, cache_gib))
+
+
+def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: float) -> tuple[Encoder, Engine]:
     temperature = validation_of(folder).get("val/temperature") if config.calibrated else 1
     if not temperature:
         raise UserError(
             f"{folder} has no temperature to calibrate with. One is fitted at each step that is both saved and "
             "evaluated, unless the model is trained on pairs, or the validation data has one outcome or is too easy."
         )
+    model, weights = load_model(folder), weights_fingerprint(folder)
     max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None

@@ -12,12 +12,12 @@ from verifier.data.columns import Columns
 from verifier.data.encoder import Encoder
 from verifier.data.example import Example
 from verifier.data.layouts import COLLECTED, Group, read_group, typed_row
+from verifier.data.outputs import check_not_input
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.writers import check_output_path, write_rows
 from verifier.inference.config import ScorerConfig
-from verifier.inference.engine import Engine, load_engine
-from verifier.models.folders import find_model, weights_fingerprint
+from verifier.inference.engine import Engine, load_on_every_rank
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal, open_journal
@@ -149,16 +149,16 @@ def score_file(
     ranks: Ranks,
 ) -> None:
     check_output_path(output)
+    check_not_input(data_path, output, in_place=True)
     source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
-    folder = ranks.first_then_rest(lambda: find_model(model_path))
-    encoder, engine = ranks.first_then_rest(lambda: load_engine(folder, config, ranks.device))
+    encoder, engine = load_on_every_rank(model_path, config, ranks)
     job, stamp = Job(source, columns, encoder, engine, token_values), source.stamp
     identity = [
         [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
-        [weights_fingerprint(folder), encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
+        [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
     ]
-    log.info("Scoring %s with %s", source.name, folder)
+    log.info("Scoring %s", source.name)
     with open_journal(output, identity, ranks) as journal:
         total = ranks.together(lambda: job.check(journal))[0]
         job.work(journal, total)

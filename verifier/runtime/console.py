@@ -49,7 +49,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
     def cell(value: object) -> str:
         if isinstance(value, float):
             return f"{value:.3f}"
-        return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+        return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))
 
     if log.isEnabledFor(logging.INFO):
         columns = [Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(header)]
@@ -70,7 +70,7 @@ def progress(total: int | None, every: float, lasting: bool = False) -> Iterator
         status = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=False))
         with Progress(BarColumn(bar_width=12), status, console=console, transient=not lasting) as bar:
             task = bar.add_task("", total=total)
-            yield lambda done, text: bar.update(task, completed=done, description=text)
+            yield lambda done, text: bar.update(task, completed=done, description=printable(text))
         return
 
     last_line = -math.inf if lasting else time.monotonic()
