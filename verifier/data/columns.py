@@ -14,6 +14,12 @@ _USUAL_NAMES = {
     "answer": ("answer",),
     "finished": (),
     "problem": (),
+    "messages": ("messages",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "tools": ("tools",),
+    "template_kwargs": ("chat_template_kwargs",),
+    "mask": ("roll_outs_mask",),
 }
 
 
@@ -28,7 +34,7 @@ class Columns:
     answer_key: str | None = None
     """The column of gold answers, which only grading reads. By default `answer`."""
     steps: bool = False
-    """A list of texts is the steps of one solution, to be joined by blank lines, and not several roll-outs."""
+    """A list of texts is the steps of one solution, and not several roll-outs. A list of labels has one for each."""
     finished_key: str | None = None
     """A column that is false where a text completion was cut off, which then gets no end-of-turn token."""
     problem_key: str | None = None

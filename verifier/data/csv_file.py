@@ -81,11 +81,11 @@ def _column_names(cells: list[str]) -> list[str]:
 def typed_cell(cell: str, expect_list: bool) -> Any:
     """The messages that a cell spells, or the list where one is expected. Any other cell is text."""
     is_messages = bool(_MESSAGES.fullmatch(cell))
-    spelt = _spelt(cell) if is_messages or cell.lstrip().startswith("[") else None
-    first = spelt[0] if isinstance(spelt, list) and spelt else spelt
-    if (isinstance(spelt, list) and expect_list) or (isinstance(first, dict) and "role" in first):
-        return spelt
-    if spelt is None and (is_messages or (expect_list and _LIST.fullmatch(cell))):
+    found = spelt(cell) if is_messages or cell.lstrip().startswith("[") else None
+    first = found[0] if isinstance(found, list) and found else found
+    if (isinstance(found, list) and expect_list) or (isinstance(first, dict) and "role" in first):
+        return found
+    if found is None and (is_messages or (expect_list and _LIST.fullmatch(cell))):
         raise UserError(
             f"{cell[:40]!r}... is a list in neither JSON nor Python. Dataset.to_csv and NumPy write lists with no "
             "commas, and shorten long ones: save the data as JSONL or Parquet"
@@ -94,11 +94,10 @@ def typed_cell(cell: str, expect_list: bool) -> Any:
 
 
 def spelt_list(cell: str) -> list[Any] | None:
-    spelt = _spelt(cell) if cell.lstrip().startswith("[") else None
-    return spelt if isinstance(spelt, list) else None
+    return found if isinstance(found := spelt(cell), list) else None
 
 
-def _spelt(cell: str) -> list[Any] | dict[str, Any] | None:
+def spelt(cell: str) -> list[Any] | dict[str, Any] | None:
     """What a cell spells in JSON or, as pandas writes it, in Python."""
     for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,15 +1,16 @@
 """Transcripts to examples: the one encoder of training and scoring."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from verifier.data.example import Example
+from verifier.data.example import Example, Span, spans_of
 from verifier.data.messages import as_content
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.prompt_format import Piece, PromptFormat
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
@@ -17,29 +18,52 @@ _CHUNK = 1 << 20  # characters that are tokenised together
 
 
 def encode(
-    prompt_format: PromptFormat | None, transcripts: Sequence[Transcript], places: Sequence[str]
+    prompt_format: PromptFormat | None, transcripts: Sequence[Transcript], places: Sequence[str], offsets: bool = False
 ) -> Iterator[Example]:
     """Examples of any length. A model with no tokenizer has no format, and reads ids only."""
-    parts: list[Any] = []
-    done = size = 0
+    chunk: list[tuple[Transcript, list[Piece]]] = []
+    size = 0
     for number, (transcript, place) in enumerate(zip(transcripts, places, strict=True), 1):
         with located(place):
-            parts += _render(prompt_format, transcript)
-        size += len(parts[-2]) + len(parts[-1])
+            chunk.append((transcript, _render(prompt_format, transcript)))
+        size += sum(len(piece.content) for piece in chunk[-1][1])
         if size >= _CHUNK or number == len(transcripts):
-            ids = prompt_format.tokenize(parts) if prompt_format else parts
-            for roll_in, roll_out, item in zip(ids[0::2], ids[1::2], transcripts[done:number], strict=True):
-                yield Example.of(np.concatenate([roll_in, roll_out], dtype=np.int64), len(roll_in), item.label)
-            parts, done, size = [], number, 0
+            contents: list[Any] = [piece.content for _, pieces in chunk for piece in pieces]
+            ids = iter(prompt_format.tokenize(contents) if prompt_format else contents)
+            for item, pieces in chunk:
+                example = _example(item, pieces, [next(ids) for _ in pieces])
+                if prompt_format and isinstance(item.completion, str) and (offsets or item.step_ends):
+                    example = _with_offsets(example, item, pieces[1], prompt_format)
+                yield example
+            chunk, size = [], 0
 
 
-def _render(prompt_format: PromptFormat | None, transcript: Transcript) -> tuple[Any, ...]:
-    prompt, completion = as_content(transcript.prompt), as_content(transcript.completion)
+def _render(prompt_format: PromptFormat | None, item: Transcript) -> list[Piece]:
+    prompt, completion = as_content(item.prompt), as_content(item.completion)
     if prompt_format:
-        return prompt_format.render(prompt, completion, transcript.finished)
+        return prompt_format.render(prompt, completion, item.finished, item.tools, item.template_kwargs)
     if not isinstance(prompt, np.ndarray) or not isinstance(completion, np.ndarray):
         raise UserError("this is text, and the model's folder has no tokenizer: pass --tokenizer-path")
-    return prompt, completion
+    return [Piece(prompt, written=False), Piece(completion)]
+
+
+def _example(item: Transcript, pieces: list[Piece], ids: list[np.ndarray]) -> Example:
+    joined, start = np.concatenate(ids, dtype=np.int64), len(ids[0])
+    if item.mask is None and len(pieces) == 2 and pieces[1].written:
+        return Example.of(joined, start, item.label)
+    written = np.repeat([piece.written for piece in pieces[1:]], [len(part) for part in ids[1:]])
+    return Example(joined, start, spans_of(written if item.mask is None else item.mask, start, item.label))
+
+
+def _with_offsets(example: Example, item: Transcript, piece: Piece, prompt_format: PromptFormat) -> Example:
+    """A step is read at the token that holds its last character. One label for a solution is on all its tokens."""
+    offsets = np.minimum(prompt_format.offsets(str(piece.content)) + piece.skipped, len(item.completion))
+    if not item.step_ends or not len(offsets) or not (item.step_labels or math.isnan(item.label)):
+        return replace(example, offsets=offsets)
+    tokens = example.start + np.maximum(np.searchsorted(offsets[:, 0], item.step_ends) - 1, 0)
+    labels = item.step_labels or [math.nan] * len(tokens)
+    spans = tuple(Span(token, token + 1, label) for token, label in zip(tokens.tolist(), labels, strict=True))
+    return replace(example, spans=spans, stepwise=True, offsets=offsets)
 
 
 @dataclass(frozen=True)
@@ -55,11 +79,13 @@ class Encoder:
     def tokenizer(self) -> Tokenizer | None:
         return self.prompt_format.tokenizer.backend_tokenizer if self.prompt_format else None
 
-    def encode(self, transcripts: Sequence[Transcript], places: Sequence[str] = ()) -> list[Example | None]:
+    def encode(
+        self, transcripts: Sequence[Transcript], places: Sequence[str] = (), offsets: bool = False
+    ) -> list[Example | None]:
         """None stands for one that is skipped."""
         places = places or [f"item {i}" for i in range(len(transcripts))]
         fitted = []
-        for example, place in zip(encode(self.prompt_format, transcripts, places), places, strict=True):
+        for example, place in zip(encode(self.prompt_format, transcripts, places, offsets), places, strict=True):
             with located(place):
                 fitted.append(self._fit(example))
         return fitted

@@ -22,9 +22,13 @@ class Example:
     start: int
     """Where the roll-out begins."""
     spans: tuple[Span, ...]
-    """The tokens that carry loss, in order."""
+    """The tokens that have a label, in order: those that the policy wrote, or each step's last."""
     problem: int = 0
     truncated: bool = False
+    stepwise: bool = False
+    """Each span is a step's last token."""
+    offsets: np.ndarray | None = None
+    """[roll-out tokens, 2]: each one's characters in a text completion, where that was asked for."""
 
     @classmethod
     def of(cls, ids: np.ndarray, start: int, label: float = math.nan, problem: int = 0) -> "Example":
@@ -34,15 +38,27 @@ class Example:
     @property
     def labelled(self) -> np.ndarray:
         """The position of each token that carries loss."""
-        return np.concatenate([np.arange(span.start, span.stop) for span in self.spans])
+        return np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in self.spans)])
 
     @property
     def labels(self) -> np.ndarray:
         """Parallel to `labelled`."""
         return np.concatenate([np.full(span.stop - span.start, span.label, np.float32) for span in self.spans])
 
+    @property
+    def written(self) -> np.ndarray:
+        """The position of each token of the roll-out that the policy wrote, as opposed to a tool or the template."""
+        return np.arange(self.start, len(self.ids)) if self.stepwise else self.labelled
+
     def cut(self, length: int) -> "Example":
         if len(self.ids) <= length:
             return self
         spans = tuple(span._replace(stop=min(span.stop, length)) for span in self.spans if span.start < length)
-        return replace(self, ids=self.ids[:length], spans=spans, truncated=True)
+        offsets = None if self.offsets is None else self.offsets[: max(0, length - self.start)]
+        return replace(self, ids=self.ids[:length], spans=spans, truncated=True, offsets=offsets)
+
+
+def spans_of(mask: np.ndarray, start: int, label: float) -> tuple[Span, ...]:
+    """The runs of true in the mask of a roll-out that begins at `start`."""
+    edges = start + np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False))
+    return tuple(Span(first, stop, label) for first, stop in edges.reshape(-1, 2).tolist())

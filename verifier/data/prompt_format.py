@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -25,6 +25,16 @@ RECORD_FILE = "prompt_format.json"
 _TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
 _DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _SLOT = "\x00{}\x00"
+
+
+class Piece(NamedTuple):
+    """A stretch of a chat that is tokenised by itself, as it was when the policy ran."""
+
+    content: str | np.ndarray
+    written: bool = True
+    """By the policy, and not by a tool, the user or the template."""
+    skipped: int = 0
+    """Characters at the start of a text completion that are left out, as the template has written them."""
 
 
 class PromptFormat:
@@ -111,8 +121,23 @@ class PromptFormat:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
-    def render(self, prompt: Content, completion: Content, finished: bool = True) -> tuple[str | np.ndarray, ...]:
-        """The roll-in and the roll-out as the model reads them. Ids pass through untouched."""
+    def render(
+        self,
+        prompt: Content,
+        completion: Content,
+        finished: bool = True,
+        tools: Any = None,
+        template_kwargs: Any = None,
+    ) -> list[Piece]:
+        """The roll-in, and then the roll-out's pieces, as the model reads them. Ids pass through untouched."""
+        roll_in, roll_out = self._render(prompt, completion, finished)
+        return [Piece(roll_in, written=False), Piece(roll_out)]
+
+    def offsets(self, text: str) -> np.ndarray:
+        """[tokens, 2]: the characters of `text` that each of its tokens holds."""
+        return np.array(self._backend.encode(text, add_special_tokens=False).offsets, np.int64).reshape(-1, 2)
+
+    def _render(self, prompt: Content, completion: Content, finished: bool) -> tuple[str | np.ndarray, ...]:
         self.check_size(prompt, completion)
         roll_in = prompt if isinstance(prompt, np.ndarray) else self._render_prompt(prompt)
         if isinstance(completion, np.ndarray):

@@ -57,7 +57,9 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
-            ids = prompt_format.tokenize(prompt_format.render(as_content(prompt), np.empty(0, np.int32)))[0].tolist()
+            ids = prompt_format.tokenize([prompt_format.render(as_content(prompt), np.empty(0, np.int32))[0].content])[
+                0
+            ].tolist()
             if not len(prompt) or not ids:
                 raise UserError("the prompt is empty")
             if len(ids) >= config.max_length:
