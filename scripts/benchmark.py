@@ -25,13 +25,26 @@ from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, start_logging
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-Workload = Literal["paper-2", "paper-4", "paper-8", "rl", "unshared", "search", "serve", "counts", "gsm8k", "long"]
+Workload = Literal[
+    "paper-2",
+    "paper-4",
+    "paper-8",
+    "turns-4",
+    "turns-8",
+    "rl",
+    "unshared",
+    "search",
+    "serve",
+    "counts",
+    "gsm8k",
+    "long",
+]
 
 
 @dataclass(frozen=True)
 class Config:
-    workloads: tuple[Workload, ...] = ("paper-4", "rl", "unshared", "search", "serve", "counts")
-    """paper-N has the paper's data shape, with small groups of N. gsm8k and long need --data-path."""
+    workloads: tuple[Workload, ...] = ("paper-4", "turns-4", "rl", "unshared", "search", "serve", "counts")
+    """paper-N has the paper's data shape and turns-N an agent's, with small groups of N. gsm8k and long need data."""
     data_path: str | None = None
     """Real roll-outs as text: short ones for gsm8k, which runs SmolLM2, and long ones for long."""
     rounds: int = 3
@@ -53,9 +66,9 @@ def main(config: Config, scratch: Path) -> None:
     where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
     log.info(f"{where}, {track.precision}, torch {torch.__version__}, transformers {transformers.__version__}")
 
-    def made(name: str, rows: list[workloads.Row]) -> RollOuts:
+    def made(name: str, rows: list[workloads.Row], problem_key: str | None = None) -> RollOuts:
         write_rows(scratch / f"{name}.jsonl", lambda: rows)
-        return workloads.load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20)
+        return workloads.load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20, problem_key)
 
     def value_model() -> Path:
         model, folder = load_model(backbone, new_head=3), Path(tempfile.mkdtemp(dir=scratch))
@@ -68,6 +81,9 @@ def main(config: Config, scratch: Path) -> None:
             size = int(name.removeprefix("paper-"))
             data = made(name, workloads.paper_rows(12, shrink))
             race_training(f"the paper's shape, small groups of {size}", backbone, data, 16, size, track)
+        elif name.startswith("turns"):
+            size, data = int(name.removeprefix("turns-")), made(name, workloads.turn_rows(12, 512 // shrink), "task")
+            race_training(f"episodes of 8 turns, a row each, small groups of {size}", backbone, data, 16, size, track)
         elif name == "rl":
             race_scoring("RL groups of 16", backbone, made(name, workloads.rl_rows(16, 1024 // shrink)), 64, 16, track)
         elif name == "unshared":

@@ -40,8 +40,10 @@ def save_backbone(folder: Path, shape: dict[str, int], vocabulary: int = VOCABUL
     return folder
 
 
-def load(path: str, prompt_format: PromptFormat | None = None, max_length: int = 1 << 20) -> RollOuts:
-    table = open_token_table(open_splits(path)["train"], Columns(), prompt_format)
+def load(
+    path: str, prompt_format: PromptFormat | None = None, max_length: int = 1 << 20, problem_key: str | None = None
+) -> RollOuts:
+    table = open_token_table(open_splits(path)["train"], Columns(problem_key=problem_key), prompt_format)
     return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
 
 
@@ -72,6 +74,24 @@ def rl_rows(problems: int, completion: int) -> list[Row]:
         )
         for _ in range(problems)
     ]
+
+
+def turn_rows(problems: int, turn: int) -> list[Row]:
+    """4 episodes a problem, of 8 turns, with a row for each turn whose roll-in is the whole history.
+
+    A reply and a tool's result have about `turn` tokens each, and the prompt has four times as many.
+    """
+    rng = np.random.default_rng(0)
+    rows: list[Any] = []
+    for problem in range(problems):
+        prompt = _tokens(rng, 4 * turn)
+        for _ in range(4):
+            history, label = prompt, int(rng.integers(2))
+            for _ in range(8):
+                reply, result = (_tokens(rng, n * turn) for n in rng.uniform(0.5, 1.5, 2))
+                rows.append({"roll_in_ids": [history], "roll_outs_ids": [reply], "labels": [label], "task": problem})
+                history = history + reply + result
+    return rows
 
 
 def unshared_rows(problems: int, length: int) -> list[Row]:

@@ -9,7 +9,7 @@ from tests import makers
 from tests.data.test_loading import load
 from verifier.data.load_balance import Budget, assign
 from verifier.data.packing import pack
-from verifier.data.sampler import Sampler
+from verifier.data.sampler import Index, Sampler
 from verifier.objectives.pairwise import PairSampler
 
 PROBLEMS = np.repeat(np.arange(6), [8, 1, 5, 4, 9, 3])
@@ -46,7 +46,7 @@ def test_a_small_group_is_drawn_together():
 
 def test_a_pair_is_a_correct_and_a_failed_roll_out_of_one_problem():
     labels = np.array([1, 0, 2, 1, 0, 0, 0, 0, 1, *[1] * 5, *[2] * 4, *[0] * 8, 1, 0, 1, 2])
-    sampler = PairSampler(PROBLEMS, labels, 10, 4, seed=0)
+    sampler = PairSampler(Index(PROBLEMS, labels, PROBLEMS, np.zeros(30, bool)), 10, 4, seed=0)
     correct, failed = np.concatenate([sampler.batch(step) for step in range(1, 21)]).T
     assert len(correct) == 100
     assert (PROBLEMS[correct] == PROBLEMS[failed]).all()

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
 from verifier.data.example import Example
-from verifier.data.labels import UNFINISHED
-from verifier.data.layouts import check_parallel, read_labels
 from verifier.data.packing import common_prefix
 from verifier.data.sampler import Index
 from verifier.data.token_table import TokenTable, cached
@@ -25,7 +24,10 @@ INDEX = np.dtype(
         ("start", np.int32),  # the roll-in's length
         ("length", np.int32),  # with the roll-in
         ("shared", np.int32),  # tokens in common with the entry before, if that is of the same problem
+        ("first", np.int32),  # the first token that has a label; `length` if none has
         ("label", np.float32),
+        ("fraction", np.float32),  # any of its labels that is one, else 0
+        ("pair", np.bool_),
         ("max_id", np.int64),
         ("digest", np.uint64),
         ("identity", np.uint64),  # the problem's, in any file
@@ -62,7 +64,8 @@ class RollOuts:
     @cached_property
     def sampler_index(self) -> Index:
         """Of the selected roll-outs."""
-        return Index(self.index["problem"][self.selected], self.index["label"][self.selected])
+        problems, labels, rows, pair = (self.index[x][self.selected] for x in ("problem", "label", "row", "pair"))
+        return Index(problems, labels, np.where(pair, problems[-1] + 1 + rows, problems), pair)
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         return np.minimum(self.index["length"][ids], self.max_length).astype(np.int64)
@@ -75,10 +78,8 @@ class RollOuts:
         return int(self.index["shared"][first + 1 : second + 1].min(initial=whole))
 
     def example(self, roll_out: int) -> Example:
-        roll_in, rest = self.table.parts(int(self.index["row"][roll_out]), int(self.index["slot"][roll_out]))
-        ids = np.concatenate([roll_in, rest], dtype=np.int64, casting="unsafe")
-        label, problem = float(self.index["label"][roll_out]), int(self.index["problem"][roll_out])
-        return Example.of(ids, len(roll_in), label, problem).cut(self.max_length)
+        row, slot, label, problem = (self.index[name][roll_out].item() for name in ("row", "slot", "label", "problem"))
+        return self.table.example(row, slot, label, problem).cut(self.max_length)
 
     def split(self, count: int) -> tuple["RollOuts", "RollOuts"]:
         """`count` whole problems, and the rest. They are the same for every seed, so that runs compare."""
@@ -102,21 +103,24 @@ def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: in
 
     refuse(index["max_id"] >= vocabulary, "max_id", f"token id {{}} is outside the vocabulary of {vocabulary}")
     if not soft_labels:
-        fraction = ~np.isin(index["label"], [0, 1, UNFINISHED])
-        refuse(fraction, "label", "label {:g} is not 0, 1 or 2. Fractions need --num-labels 1, without pairs.")
+        refuse(
+            index["fraction"] > 0,
+            "fraction",
+            "label {:g} is not 0, 1 or 2. Fractions need --num-labels 1, without pairs.",
+        )
 
-    empty, no_room = index["start"] == index["length"], index["start"] >= max_length
+    empty, no_room = index["first"] == index["length"], index["first"] >= max_length
     usable = ~empty & ~no_room
     if not usable.any():
         refuse(
             no_room,
-            "start",
+            "first",
             f"no supervised token in any row: this roll-in alone has {{}}, and --max-length is {max_length}",
         )
-        refuse(empty, "start", "no supervised token in any row: every roll-out is empty")
+        refuse(empty, "start", "no supervised token in any row: every roll-out is empty or masked")
         raise UserError(f"{name} holds no roll-outs")
     notes = {
-        "skipped, as they are empty": empty,
+        "skipped, as they are empty or all masked": empty,
         f"skipped, as the roll-in fills --max-length {max_length}": no_room & ~empty,
         f"truncated to --max-length {max_length}": usable & (index["length"] > max_length),
     }
@@ -137,31 +141,38 @@ def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:
         for problem, members in enumerate(problems):
             found = [entry for row in members.tolist() for entry in _read_row(table, row)]
             previous = np.empty(0, np.int32)
-            for tokens, row, slot, start, label, max_id in sorted(found):
+            for tokens, row, slot, facts in sorted(found, key=lambda entry: entry[:3]):
                 sequence = np.frombuffer(tokens, np.int32)
-                shared, digest = common_prefix(previous, sequence), xxhash.xxh3_64_intdigest(tokens)
-                entries.append(
-                    (problem, row, slot, start, len(sequence), shared, label, max_id, digest, identities[row])
-                )
-                previous = sequence
+                entry = {"problem": problem, "row": row, "slot": slot, "identity": identities[row], **facts}
+                entry["shared"], previous = common_prefix(previous, sequence), sequence
+                entries.append(tuple(entry[name] for name in _SCHEMA.names))
             if len(entries) >= 65536 or problem == len(problems) - 1:
                 batch, entries = np.array(entries, INDEX), []
                 yield pa.record_batch([batch[name] for name in _SCHEMA.names], schema=_SCHEMA)
             report(problem, f"indexed {problem:,} of {len(problems):,} problems")
 
 
-def _read_row(table: TokenTable, row: int) -> list[tuple[bytes, int, int, int, float, int]]:
+def _read_row(table: TokenTable, row: int) -> list[tuple[bytes, int, int, dict[str, Any]]]:
     entries = []
     try:
-        count = len(table.roll_outs[row].values or ())
-        check_parallel("roll_in_ids", table.roll_ins[row].values or (), count)
-        for slot, label in enumerate(read_labels({"labels": table.labels[row].as_py()}, "labels", count)):
-            roll_in, roll_out = table.parts(row, slot)
-            sequence = np.concatenate([roll_in, roll_out])
-            if sequence.min(initial=0) < 0:
-                raise UserError(f"token id {sequence.min()} is outside the vocabulary")
-            tokens = sequence.astype(np.int32, copy=False).tobytes()
-            entries.append((tokens, row, slot, len(roll_in), label, int(sequence.max(initial=0))))
+        for slot, label in enumerate(table.labels(row)):
+            example = table.example(row, slot, label)
+            ids, spans = example.ids, example.spans
+            if ids.min(initial=0) < 0:
+                raise UserError(f"token id {ids.min()} is outside the vocabulary")
+            tokens = ids.astype(np.int32).tobytes()
+            supervision = "" if example.is_plain else repr([spans, example.stepwise])
+            facts = {
+                "start": example.start,
+                "length": len(ids),
+                "first": spans[0].start if spans else len(ids),
+                "label": label,
+                "fraction": max(x % 1 for x in (label, *(span.label for span in spans))),
+                "pair": table.is_pair(row),
+                "max_id": ids.max(initial=0),
+                "digest": xxhash.xxh3_64_intdigest(tokens + supervision.encode()),
+            }
+            entries.append((tokens, row, slot, facts))
     except UserError:
         with located(table.place(row)):
             raise

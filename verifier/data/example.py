@@ -36,6 +36,11 @@ class Example:
         return cls(ids, start, (Span(start, len(ids), label),), problem)
 
     @property
+    def is_plain(self) -> bool:
+        """One label is on the whole roll-out."""
+        return not self.stepwise and [span[:2] for span in self.spans] == [(self.start, len(self.ids))]
+
+    @property
     def labelled(self) -> np.ndarray:
         """The position of each token that carries loss."""
         return np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in self.spans)])

@@ -80,8 +80,8 @@ def read_group(row: Row, columns: Columns) -> Group:
     tools, kwargs = (_option(row, columns, role, kind) for role, kind in (("tools", list), ("template_kwargs", dict)))
     masks = _read_masks(row, columns, completions, flat)
     transcripts = [
-        Transcript(*parts, tools=tools, template_kwargs=kwargs, mask=mask)
-        for *parts, mask in zip(prompts, completions, finished, masks, strict=True)
+        Transcript(prompt, completion, ended, tools=tools, template_kwargs=kwargs, mask=mask)
+        for prompt, completion, ended, mask in zip(prompts, completions, finished, masks, strict=True)
     ]
     if columns.steps:
         with located("--steps"):
@@ -164,12 +164,10 @@ def _read_masks(row: Row, columns: Columns, completions: list[Any], flat: bool) 
     check_parallel(key, cells, len(completions))
     if not all(isinstance(completion, np.ndarray) for completion in completions):
         raise UserError(f"column {key!r} needs roll-outs that are token ids")
-    return [as_mask(cell, len(ids)) for cell, ids in zip(cells, completions, strict=True)]
+    return [None if cell is None else as_mask(cell, len(ids)) for cell, ids in zip(cells, completions, strict=True)]
 
 
-def as_mask(cell: Any, length: int) -> np.ndarray | None:
-    if cell is None:
-        return None
+def as_mask(cell: Any, length: int) -> np.ndarray:
     mask = np.asarray(cell) if isinstance(cell, np.ndarray) or not _is_list_of(cell, list) else np.empty(())
     if mask.shape != (length,) or mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
         raise UserError(f"a roll-out has {length} tokens, and its roll_outs_mask must have a 0 or a 1 for each")

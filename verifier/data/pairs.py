@@ -26,7 +26,7 @@ def _prompt_length(a: Any, b: Any) -> int:
     if isinstance(a, np.ndarray):
         return common_prefix(a[:-1], b[:-1])
     if isinstance(a, str):
-        shared = os.path.commonprefix([a[:-1], b[:-1]])
+        shared = os.path.commonprefix([a[:-1], b[:-1]])  # noqa: RUF071
         return max(shared.rfind(" "), shared.rfind("\n"), 0) or len(shared)
     replies = (
         i for i in range(1, min(len(a), len(b))) if a[i]["role"] == b[i]["role"] == "assistant" != a[i - 1]["role"]

@@ -14,6 +14,10 @@ class Index(NamedTuple):
 
     problems: np.ndarray
     labels: np.ndarray
+    groups: np.ndarray
+    """Equal for roll-outs that may be compared: those of a problem, or the two of a given pair."""
+    in_pair: np.ndarray
+    """It is a row's `chosen` or `rejected`."""
 
 
 class Sampler:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import datasets
 import filelock
@@ -15,9 +15,10 @@ import xxhash
 from verifier.data.arrow import arrow_rows, holds
 from verifier.data.columns import Columns
 from verifier.data.encoder import encode
+from verifier.data.example import Example, Span, spans_of
 from verifier.data.format_1 import Format1, problem_in_format_1
 from verifier.data.labels import as_label
-from verifier.data.layouts import COLLECTED, read_group, read_labels, typed_row
+from verifier.data.layouts import COLLECTED, as_mask, check_parallel, read_group, read_labelled, read_labels, typed_row
 from verifier.data.messages import as_content
 from verifier.data.problems import problem_of, problem_of_place, problem_of_row
 from verifier.data.prompt_format import PromptFormat
@@ -28,7 +29,7 @@ from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
@@ -36,6 +37,9 @@ _SCHEMA = pa.schema(
         ("roll_ins", _IDS),
         ("roll_outs", _IDS),
         ("labels", pa.list_(pa.float64())),
+        ("spans", pa.list_(pa.list_(pa.float64()))),  # start, stop and label of each; null for one over the roll-out
+        ("stepwise", pa.list_(pa.bool_())),
+        ("pair", pa.bool_()),
         ("problem", pa.uint64()),
         ("format", pa.string()),
         ("place", pa.string()),
@@ -45,11 +49,8 @@ _SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class TokenTable:
-    """Each column has one entry a row; the first three are lists with one entry a roll-out."""
-
-    roll_ins: pa.ChunkedArray
-    roll_outs: pa.ChunkedArray
-    labels: pa.ChunkedArray
+    columns: dict[str, pa.ChunkedArray]
+    """`roll_ins`, `roll_outs` and `labels`; then either the cache's other columns, or perhaps `masks`."""
     problems: Callable[[], np.ndarray]
     """A number for each row, which is equal for the rows of one problem, in any file."""
     formats: pa.ChunkedArray | None
@@ -58,12 +59,35 @@ class TokenTable:
     cache_key: str | None
     """None for a table that is in memory alone."""
 
-    def parts(self, row: int, slot: int) -> tuple[np.ndarray, np.ndarray]:
-        """One roll-in and its roll-out, as views of the file."""
-        roll_in, roll_out = (column[row].values[slot].values for column in (self.roll_ins, self.roll_outs))
+    def labels(self, row: int) -> list[float]:
+        """Of each of the row's roll-outs, whose lists it checks."""
+        count = len(self.columns["roll_outs"][row].values or ())
+        check_parallel("roll_in_ids", self.columns["roll_ins"][row].values or (), count)
+        if "masks" in self.columns and (masks := self.columns["masks"][row]).is_valid:
+            check_parallel("roll_outs_mask", masks, count)
+        return read_labels({"labels": self.columns["labels"][row].as_py()}, "labels", count)
+
+    def is_pair(self, row: int) -> bool:
+        return "pair" in self.columns and self.columns["pair"][row].as_py()
+
+    def example(self, row: int, slot: int, label: float, problem: int = 0) -> Example:
+        def cell(name: str) -> Any:
+            cells = self.columns[name][row].values if name in self.columns else None
+            return None if cells is None else cells[slot].values
+
+        roll_in, roll_out = cell("roll_ins"), cell("roll_outs")
         if roll_in is None or roll_out is None or roll_in.null_count or roll_out.null_count:
             raise UserError("a roll-in or a roll-out is null, or holds a null")
-        return roll_in.to_numpy(), roll_out.to_numpy()
+        ids = np.concatenate([roll_in.to_numpy(), roll_out.to_numpy()], dtype=np.int64, casting="unsafe")
+        if (stored := cell("spans")) is not None:
+            spans = tuple(
+                Span(int(start), int(stop), x) for start, stop, x in stored.to_numpy().reshape(-1, 3).tolist()
+            )
+            return Example(ids, len(roll_in), spans, problem, stepwise=self.columns["stepwise"][row][slot].as_py())
+        if (mask := cell("masks")) is not None:
+            spans = spans_of(as_mask(mask.to_numpy(zero_copy_only=False), len(roll_out)), len(roll_in), label)
+            return Example(ids, len(roll_in), spans, problem)
+        return Example.of(ids, len(roll_in), label, problem)
 
 
 class _TextRow(NamedTuple):
@@ -71,6 +95,7 @@ class _TextRow(NamedTuple):
     problem: int
     format: str | None
     place: str
+    pair: bool = False
 
 
 def open_token_table(
@@ -80,9 +105,15 @@ def open_token_table(
     if names := _id_columns(source, columns):
         table = source.table()
         formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
-        roll_ins, roll_outs, labels = (table[name] for name in names)
+        by_role = dict(
+            zip(
+                ("roll_ins", "roll_outs", "labels", "masks"),
+                map(table.column, names[: 3 if format_1 else 4]),
+                strict=False,
+            )
+        )
         problems = partial(np.arange, len(table)) if format_1 else partial(_problems, table, names, source, columns)
-        return TokenTable(roll_ins, roll_outs, labels, problems, formats, source.place, key)
+        return TokenTable(by_role, problems, formats, source.place, key)
 
     if prompt_format:
         key += prompt_format.fingerprint
@@ -96,11 +127,13 @@ def _id_columns(source: Source, columns: Columns) -> list[str]:
     schemas = source.schemas
     if not schemas or any(schema != schemas[0] for schema in schemas):
         return []
-    names = [name for role in ("prompt", "completion", "label") if (name := columns.find(role, schemas[0].names))]
-    types = [schemas[0].field(name).type for name in names]
-    return (
-        names if len(names) == 3 and all(map(_holds_id_lists, types[:2])) and not holds(types[2], pa.JsonType) else []
-    )
+    names: list[Any] = [columns.find(role, schemas[0].names) for role in ("prompt", "completion", "label", "mask")]
+    if not all(names[:3]) or columns.steps:
+        return []
+    types = [schemas[0].field(name).type for name in filter(None, names)]
+    if all(map(_holds_id_lists, types[:2] + types[3:])) and not holds(types[2], pa.JsonType):
+        return names[: len(types)]
+    return []
 
 
 def _problems(table: pa.Table, names: list[str], source: Source, columns: Columns) -> np.ndarray:
@@ -129,8 +162,10 @@ def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | 
 
 
 def _as_token_table(table: pa.Table, key: str | None) -> TokenTable:
-    roll_ins, roll_outs, labels, problems, formats, places = table.columns
-    return TokenTable(roll_ins, roll_outs, labels, problems.to_numpy, formats, lambda row: places[row].as_py(), key)
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    return TokenTable(
+        columns, table["problem"].to_numpy, table["format"], lambda row: columns["place"][row].as_py(), key
+    )
 
 
 def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBatch]]) -> pa.Table:
@@ -160,11 +195,12 @@ def _tokenize(
             with located(place):
                 row = typed_row(row, columns)
                 group = read_group(row, columns)
-                labels = read_labels(row, columns.require("label", row), len(group.completions))
-            labelled = [item._replace(label=label) for item, label in zip(group.transcripts, labels, strict=True)]
+                labelled = read_labelled(row, group, columns)
+            if format_1:
+                labelled = [item._replace(mask=None, step_labels=()) for item in labelled]
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
             problem = problem_in_format_1(group) if format_1 else group.problem
-            rows.append(_TextRow(labelled, problem or problem_of_place(place), made_in, place))
+            rows.append(_TextRow(labelled, problem or problem_of_place(place), made_in, place, group.pair))
             if (size := size + group.size) >= _BATCH_SIZE:
                 yield _record_batch(rows, prompt_format)
                 rows, size = [], 0
@@ -180,8 +216,10 @@ def _record_batch(rows: list[_TextRow], prompt_format: PromptFormat | None) -> p
         pa.array([example.ids[: example.start].astype(np.int32) for example in examples], _IDS.value_type),
         pa.array([example.ids[example.start :].astype(np.int32) for example in examples], _IDS.value_type),
         pa.array([item.label for item in transcripts], pa.float64()),
+        pa.array([None if x.is_plain else np.ravel(x.spans).tolist() for x in examples], pa.list_(pa.float64())),
+        pa.array([example.stepwise for example in examples], pa.bool_()),
     ]
-    each_row = [row.problem for row in rows], [row.format for row in rows], [row.place for row in rows]
+    each_row = ([getattr(row, name) for row in rows] for name in _SCHEMA.names[len(each_roll_out) :])
     lists = [pa.ListArray.from_arrays(offsets, column) for column in each_roll_out]
     return pa.record_batch([*lists, *each_row], schema=_SCHEMA)
 

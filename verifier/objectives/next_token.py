@@ -15,13 +15,13 @@ CHUNK = 1024  # tokens
 
 
 class NextToken(Objective):
-    """Each token of a roll-out is predicted from the one before."""
+    """Each token that the policy wrote is predicted from the one before."""
 
     def __init__(self, model: ValueModel) -> None:
         self._model = model
 
     def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
-        predicted = [positions[positions > 0] for positions in (example.labelled for example in examples)]
+        predicted = [positions[positions > 0] for positions in (example.written for example in examples)]
         reads = [path[positions - 1] for path, positions in zip(paths, predicted, strict=True)]
         return Targets.of(reads, [x.ids[positions] for x, positions in zip(examples, predicted, strict=True)])
 

@@ -1,4 +1,4 @@
-"""The Bradley-Terry loss, on pairs of a correct and a failed roll-out of one problem."""
+"""The Bradley-Terry loss, on pairs of a correct and a failed roll-out of one problem, or on pairs as given."""
 
 from collections.abc import Sequence
 
@@ -22,11 +22,12 @@ class Pairwise(Objective):
     def sampler(self, index: Index, batch_size: int, group_size: int, seed: int) -> Batches:
         if batch_size % 2:
             raise UserError("pairs need an even --total-batch-size")
-        return PairSampler(index.problems, index.labels, batch_size, group_size, seed)
+        return PairSampler(index, batch_size, group_size, seed)
 
     def items(self, index: Index) -> np.ndarray:
         pairs = []
-        for members in np.split(np.arange(len(index.problems)), np.flatnonzero(np.diff(index.problems)) + 1):
+        order = np.argsort(index.groups, kind="stable")
+        for members in np.split(order, np.flatnonzero(np.diff(index.groups[order])) + 1):
             correct = index.labels[members] == CORRECT
             pairs.append(np.stack(np.meshgrid(members[correct], members[~correct]), axis=-1).reshape(-1, 2))
         return np.concatenate(pairs)
@@ -41,17 +42,22 @@ class Pairwise(Objective):
 
 
 class PairSampler:
-    """Draws roll-outs as `Sampler` does, and gives each a random partner of its problem with the other outcome."""
+    """Draws roll-outs as `Sampler` does, and gives each a random partner of its group with the other outcome.
 
-    def __init__(self, problems: np.ndarray, labels: np.ndarray, batch_size: int, group_size: int, seed: int) -> None:
-        self._sides = 2 * problems.astype(np.int64) + (labels == CORRECT)
+    A given pair is drawn once in an epoch, by its chosen side.
+    """
+
+    def __init__(self, index: Index, batch_size: int, group_size: int, seed: int) -> None:
+        self._sides = 2 * index.groups.astype(np.int64) + (index.labels == CORRECT)
         self._by_side = np.argsort(self._sides, kind="stable")
-        self._counts = np.bincount(self._sides, minlength=2 * problems[-1] + 2)
+        self._counts = np.bincount(self._sides, minlength=2 * index.groups.max() + 2)
         self._starts = np.cumsum(self._counts) - self._counts
-        self._paired = np.flatnonzero(self._counts[self._sides ^ 1])
+        self._paired = np.flatnonzero(
+            (self._counts[self._sides ^ 1] > 0) & (~index.in_pair | (index.labels == CORRECT))
+        )
         if not len(self._paired):
             raise UserError("--train-bt-model needs a problem with both a correct and a failed roll-out; there is none")
-        self._sampler = Sampler(problems[self._paired], batch_size // 2, max(1, group_size // 2), seed)
+        self._sampler = Sampler(index.problems[self._paired], batch_size // 2, max(1, group_size // 2), seed)
         self._seed, self.steps_per_epoch = seed, self._sampler.steps_per_epoch
 
     def batch(self, step: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from verifier.data.dataset import RollOuts
 from verifier.data.example import Example
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, success
-from verifier.data.layouts import read_group, typed_row
+from verifier.data.layouts import content_keys, read_group, typed_row
 from verifier.data.load_balance import assign
 from verifier.data.packing import pack
 from verifier.data.sources import choose_split, open_splits
@@ -45,7 +45,8 @@ def dry_run(config: TrainConfig) -> None:
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
     row = typed_row(next(choose_split(open_splits(config.data_path), "train").rows())[1], config)
-    columns = ", ".join(f"{role}s in {config.find(role, row)!r}" for role in ("prompt", "completion", "label"))
+    keys = content_keys(row, config) | {role: config.find(role, row) for role in ("label", "mask", "tools", "problem")}
+    columns = ", ".join(f"{role} in {key!r}" for role, key in keys.items() if key)
     log.info(f"Layout: {read_group(row, config).layout}, with {columns}")
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]

@@ -48,6 +48,8 @@ def read_inputs(config: TrainConfig, base: Path, format_1: bool = False) -> Inpu
     train, validation, prompt_format = load_splits(
         config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, format_1
     )
+    if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
+        raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
     sampler = objective.sampler(train.sampler_index, config.total_batch_size, config.small_group_size, config.seed)
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))

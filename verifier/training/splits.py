@@ -3,6 +3,7 @@
 import numpy as np
 
 from verifier.data.dataset import RollOuts, load_roll_outs
+from verifier.data.layouts import say_how_lists_are_read
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.token_table import open_token_table
@@ -21,7 +22,8 @@ def load_splits(
         return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels)
 
     splits = open_splits(config.data_path)
-    train = load(choose_split(splits, "train"))
+    train = load(source := choose_split(splits, "train"))
+    say_how_lists_are_read(next(source.rows())[1], config)
     prompt_format = _format_of(train, prompt_format, config)
     if config.data_num_response:
         _check_group_sizes(train, config.data_num_response)

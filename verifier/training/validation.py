@@ -23,6 +23,7 @@ class Scored(NamedTuple):
     roll_out: int
     scores: np.ndarray
     """Log-odds at each token that has a label."""
+    step_labels: np.ndarray | None
     last_logits: np.ndarray
     last_hidden: np.ndarray
 
@@ -45,9 +46,15 @@ def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Seq
         log.warning("step %d gives non-finite values on the validation set, so it has no metrics", step)
         return {"val/n_rollouts": len(scored)}
 
-    targets, problems = success(data.sampler_index.labels), data.sampler_index.problems
+    targets, problems = success(data.sampler_index.labels), data.sampler_index.groups
     last, correct = np.array([row[-1] for row in scores]), targets >= 0.5
     within = metrics.aurocs_within(last, correct, problems)
+    if stepwise := any(item.step_labels is not None for item in scored):  # Each step then counts by its own label.
+        labels = [
+            np.full(len(x.scores), y) if x.step_labels is None else x.step_labels
+            for x, y in zip(scored, targets, strict=True)
+        ]
+        scores, targets = list(np.concatenate(scores)[:, None]), success(np.concatenate(labels))
     figures = {
         "loss": loss,
         "n_rollouts": len(scored),
@@ -56,7 +63,7 @@ def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Seq
         "auroc_within": float(np.mean(within)) if within else None,
         "temperature": metrics.fit_temperature(scores, targets) if objective.gives_probabilities else None,
     }
-    buckets = metrics.by_position(scores, targets, bucket_starts)
+    buckets = [] if stepwise else metrics.by_position(scores, targets, bucket_starts)
     _show(step, figures, buckets, len(within))
     for bucket in buckets:
         figures |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
@@ -74,8 +81,9 @@ def _score(model: LossModel, collator: Collator) -> tuple[list[Scored], float]:
             total += losses.sum().item()
             stops = np.cumsum([len(read) for read in reads])
             scores = np.split(log_odds(logits).cpu().numpy(), stops[:-1])
+            step_labels = [example.labels if example.stepwise else None for example in batch.examples]
             at_ends = (x[stops - 1].float().cpu().numpy() for x in (logits, hidden))
-            scored += map(Scored, batch.roll_outs.tolist(), scores, *at_ends)
+            scored += map(Scored, batch.roll_outs.tolist(), scores, step_labels, *at_ends)
     return scored, total
 
 
@@ -85,7 +93,7 @@ def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored])
     There are far more pairs than roll-outs, so the model has run on each roll-out once, and only last tokens are kept.
     """
     index, means = data.sampler_index, []
-    for members in metrics.by_problem(index.problems):
+    for members in metrics.by_problem(index.groups):
         chosen = members[objective.items(Index(*(column[members] for column in index))).ravel()].tolist()
         if not chosen:
             continue
