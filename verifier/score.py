@@ -20,6 +20,8 @@ class ScoreConfig(ScorerConfig, Columns):
     """A .jsonl or .parquet file."""
     token_values: bool = False
     """Add each completion token's value and text too."""
+    token_offsets: bool = False
+    """Add where each token starts and stops in a text completion, in characters."""
 
 
 def main(args: list[str] | None = None) -> None:
@@ -34,7 +36,8 @@ def _score(config: ScoreConfig) -> None:
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
-        score_file(config.model_path, config.data_path, config.output_path, config, config, config.token_values, ranks)
+        paths = config.model_path, config.data_path, config.output_path
+        score_file(*paths, config, config, config.token_values, ranks, config.token_offsets)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,9 @@ def die_at_the_third_chunk(**settings):
     launch.command("score", **settings)
 
 
-@pytest.mark.parametrize(("changes", "rescored"), [({}, 1300 - 1024), ({"token_values": True}, 1300)])
+@pytest.mark.parametrize(
+    ("changes", "rescored"), [({}, 1300 - 1024), ({"token_values": True}, 1300), ({"token_offsets": True}, 1300)]
+)
 def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatch, changes, rescored):
     expected = score(**settings | changes | {"output_path": tmp_path / "whole.jsonl"})
     assert launch.Forked(1, die_at_the_third_chunk, **settings).wait() == [-9]
@@ -167,3 +169,21 @@ def test_an_output_inside_the_input_folder_is_refused(settings, tmp_path, capsys
     with pytest.raises(SystemExit, match="2"):
         score(**settings | {"data_path": tmp_path})
     assert "would become part of the input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_step_that_is_truncated_away_keeps_its_place(settings, suffix):
+    write_jsonl(settings["data_path"], [{"prompt": "q", "completions": ["ab.", "cd", "e" * 50, "f"]}])
+    settings |= {"steps": True, "output_path": settings["output_path"].with_suffix(suffix)}
+    [whole] = score(**settings, token_values=True)
+    assert whole["step_values"] == [whole["token_values"][i] for i in (2, 5, 57, 60)]  # ".\n" is one token
+    [cut] = score(**settings, max_length=30, overlong="truncate")
+    assert cut["step_values"] == pytest.approx([*whole["step_values"][:2], None, None], abs=1e-5)
+    assert "token_values" not in cut
+
+
+def test_token_offsets_point_into_a_text_completion(settings):
+    rows = [{"prompt": "q", "completion": "é.\nb"}, {"prompt": [9], "completion": [10, 11]}]
+    write_jsonl(settings["data_path"], rows)
+    offsets = [row["token_offsets"] for row in score(**settings, token_offsets=True)]
+    assert offsets == [[[0, 1], [0, 1], [1, 3], [3, 4], [4, 4]], None]

@@ -117,7 +117,7 @@ def bucket_edges(lengths: Sequence[int], starts: Sequence[int] = ()) -> list[int
     """Edges that cover the longest roll-out. By default they double, from about an eighth of the median length."""
     longest = max(lengths)
     if not starts:
-        width = 1 << max(0, int(np.log2(np.median(lengths))) - 2)
+        width = 1 << max(0, int(np.median(lengths)).bit_length() - 3)
         starts = [width << i for i in range((longest - 1).bit_length() + 1)]
     edges = sorted({0, *starts})
     beyond = [edge for edge in edges if edge >= longest]

@@ -30,9 +30,13 @@ class Outcomes:
     lengths: np.ndarray
     answers: np.ndarray
     token_scores: list[np.ndarray] | None
+    """At the tokens that the policy wrote."""
     length_unit: str
     counts: Counter[str]
     """Of what was left out, truncated or graded here."""
+    first_errors: list[tuple[int, int]] | None
+    """(labelled, predicted), for the solutions that have both. None if no first error is labelled."""
+    step_threshold: float
 
     @property
     def targets(self) -> np.ndarray:
@@ -43,10 +47,11 @@ class Outcomes:
         return self.targets >= 0.5
 
 
-def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
+def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -> Outcomes:
     counts: Counter[str] = Counter()
     problem_numbers: dict[object, int] = {}
     entries, found, token_scores, units = [], [], [], set()
+    errors: list[tuple[int | None, int | None]] = []
     numbered = enumerate(roll_outs)
     with Workers(answers.TIME_LIMIT, answers.warm_up) as workers, progress(None, every=10) as report:
         answer_groups = AnswerGroups(workers)
@@ -64,7 +69,9 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
                 units.add(unit)
                 counts["truncated"] += item.truncated
                 if item.token_values is not None:
-                    token_scores.append(logit(item.token_values).astype(np.float32))
+                    token_scores.append(logit(item.token_values[item.written]).astype(np.float32))
+                if item.step_ends:
+                    errors.append((item.first_error, item.predicted_error(step_threshold)))
             report(len(entries), f"read the answers of {len(entries):,} roll-outs")
         if not entries:
             raise UserError("there is no roll-out with both a value and a label to evaluate")
@@ -78,7 +85,19 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut]) -> Outcomes:
         )
     counts["answer_failures"] = answer_groups.failures
     complete = token_scores if len(token_scores) == len(entries) else None
-    return Outcomes(orders, problems, values, labels, lengths, numbers, complete, units.pop(), counts)
+    first_errors = _comparable(errors, counts)
+    return Outcomes(
+        orders, problems, values, labels, lengths, numbers, complete, units.pop(), counts, first_errors, step_threshold
+    )
+
+
+def _comparable(errors: list[tuple[int | None, int | None]], counts: Counter[str]) -> list[tuple[int, int]] | None:
+    known = [(labelled, predicted) for labelled, predicted in errors if labelled is not None]
+    if not known:
+        return None
+    both = [(labelled, predicted) for labelled, predicted in known if predicted is not None]
+    counts.update(without_first_error=len(errors) - len(known), without_step_values=len(known) - len(both))
+    return both
 
 
 def _labelled(

@@ -98,19 +98,23 @@ def _y_range(lines: list[Line]) -> tuple[float, float]:
 def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut]) -> list[dict[str, Any]]:
     """The roll-outs whose values are furthest from their outcomes, as many as a browser shows with ease."""
     worst = np.argsort(-np.abs(outcomes.values - outcomes.targets), kind="stable")[:MAX_EXAMPLES]
-    worst = worst[: max(1, np.searchsorted(np.cumsum(outcomes.lengths[worst]), MAX_SHOWN_LENGTH))]
     labels = dict(zip(outcomes.order[worst].tolist(), outcomes.labels[worst].tolist(), strict=True))
     found = {order: item for order, item in enumerate(roll_outs) if order in labels}
-    return [_example(found[order], label) for order, label in labels.items()]
+    items = [found[order] for order in labels]
+    sizes = [len(as_text(item.completion) if item.token_values is None else item.token_values) for item in items]
+    shown = items[: max(1, np.searchsorted(np.cumsum(sizes), MAX_SHOWN_LENGTH))]
+    return [_example(item, label, outcomes.step_threshold) for item, label in zip(shown, labels.values(), strict=False)]
 
 
-def _example(item: ScoredRollOut, label: float) -> dict[str, Any]:
-    tokens, drop = [], None
-    if item.token_values is not None:
-        values = item.token_values
-        tokens = list(zip(item.token_texts or ["▮"] * len(values), values.tolist(), strict=True))
-        if len(values) > 1 and (changes := np.diff(values)).min() < 0:
-            drop = int(changes.argmin()) + 1
+def _example(item: ScoredRollOut, label: float, step_threshold: float) -> dict[str, Any]:
+    tokens, before_drop, drop = [], None, None
+    if item.token_values is not None and item.written is not None:
+        values, written = item.token_values, np.flatnonzero(item.written)
+        tokens = list(zip(item.token_texts or ["▮"] * len(values), values.tolist(), item.written, strict=True))
+        if len(written) > 1 and (changes := np.diff(values[written])).min() < 0:
+            before_drop, drop = written[changes.argmin() :][:2].tolist()
+    text, starts = as_text(item.completion), [0, *(end + len("\n\n") for end in item.step_ends)]
+    steps = zip(starts, item.step_ends, item.step_values or (), strict=False)
     return {
         "place": item.place.rpartition("/")[2],
         "value": item.value,
@@ -118,7 +122,11 @@ def _example(item: ScoredRollOut, label: float) -> dict[str, Any]:
         "truncated": item.truncated,
         "prompt": as_text(item.prompt),
         "gold": item.gold,
-        "text": None if item.token_texts else as_text(item.completion),
+        "text": None if item.token_texts or item.step_values else text,
+        "steps": [(text[start:end], value) for start, end, value in steps],
+        "first_errors": {"labelled": item.first_error, "predicted": item.predicted_error(step_threshold)},
         "tokens": tokens,
+        "has_unwritten": item.written is not None and not item.written.all(),
+        "before_drop": before_drop,
         "drop": drop,
     }

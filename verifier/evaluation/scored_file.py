@@ -3,23 +3,27 @@
 import math
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from verifier.data.columns import Columns
 from verifier.data.csv_file import CsvRow, spelt_list
-from verifier.data.layouts import check_parallel, read_group, read_labels, typed_row
+from verifier.data.labels import success
+from verifier.data.layouts import Group, check_parallel, read_group, read_labelled, typed_row
 from verifier.data.limits import check_size
 from verifier.data.messages import Content
 from verifier.data.readers import Row
 from verifier.data.sources import Source
+from verifier.data.transcript import Transcript
+from verifier.evaluation.first_errors import NO_ERROR, as_first_error, first_under
 from verifier.evaluation.graders import check_gold
 from verifier.evaluation.replies import opens_reasoning
 from verifier.runtime.errors import UserError, located
 
 _REASONING = {"reasoning_content", "reasoning", "thinking"}
+_SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,18 @@ class ScoredRollOut:
     truncated: bool
     token_values: np.ndarray | None
     token_texts: list[str] | None
+    written: np.ndarray | None
+    """True at each token that the policy wrote, where the tokens are known."""
+    step_ends: tuple[int, ...]
+    step_values: list[float | None] | None
+    """None for a step that was truncated away."""
+    first_error: int | None
+    """As labelled. None if that is not known."""
+
+    def predicted_error(self, threshold: float) -> int | None:
+        """None unless every step has a value."""
+        values = [value for value in self.step_values or () if value is not None]
+        return first_under(values, threshold) if values and len(values) == len(self.step_ends) else None
 
     @property
     def text(self) -> str | None:
@@ -61,11 +77,12 @@ class ScoredRollOut:
 
     @property
     def length(self) -> tuple[int, str]:
-        if self.token_values is not None:
-            return len(self.token_values), "tokens"
-        if isinstance(self.completion, np.ndarray):
-            return len(self.completion), "tokens"
-        return len(as_text(self.completion)), "characters"
+        """Of what the policy wrote."""
+        if self.written is not None:
+            return int(self.written.sum()), "tokens"
+        if isinstance(self.completion, list):
+            return len(as_text([m for m in self.completion if m["role"] == "assistant"])), "characters"
+        return len(self.completion), "characters"
 
 
 def as_text(content: Content) -> str:
@@ -74,47 +91,88 @@ def as_text(content: Content) -> str:
     return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
 
 
-def read_scored(source: Source, columns: Columns) -> Iterator[ScoredRollOut]:
+def read_scored(source: Source, columns: Columns, first_error_key: str | None) -> Iterator[ScoredRollOut]:
     for place, row in source.rows():
         with located(place):
-            roll_outs = _read_row(place, typed_row(row, columns), columns, from_csv=isinstance(row, CsvRow))
+            roll_outs = _read_row(place, typed_row(row, columns), columns, first_error_key, isinstance(row, CsvRow))
         yield from roll_outs
 
 
-def check_outcomes(source: Source, columns: Columns) -> None:
+def check_outcomes(source: Source, columns: Columns, first_error_key: str | None) -> None:
     """Find faults in the labels before any time is spent on scoring."""
     for place, row in source.rows():
         with located(place):
             row = typed_row(row, columns)
-            _labels(row, columns, len(read_group(row, columns).completions))
+            _labels(row, read_group(row, columns), columns, first_error_key)
 
 
-def _labels(row: Row, columns: Columns, count: int) -> list[Any]:
-    """A row may do without labels if it has a gold answer to grade by."""
-    if not columns.label_key and not columns.find("label", row) and (answer_key := columns.find("answer", row)):
+def _labels(
+    row: Row, group: Group, columns: Columns, first_error_key: str | None
+) -> list[tuple[float | None, int | None]]:
+    """Each roll-out's outcome and first error. With no labels, the first error or the gold answer gives the outcome."""
+    label_key = columns.require("label", row) if columns.label_key else columns.find("label", row)
+    if first_error_key:
+        if not (error_key := Columns(label_key=first_error_key).find("label", row)):
+            raise UserError(f"--first-error-key {first_error_key} is not among the columns {', '.join(map(repr, row))}")
+        errors = _first_errors(row, error_key, group)
+        if label_key in (None, error_key):
+            return [(math.nan if error is None else float(error == NO_ERROR), error) for error in errors]
+        return [(item.label, error) for item, error in zip(_labelled(row, group, columns), errors, strict=True)]
+    if not label_key and not group.pair and (answer_key := columns.find("answer", row)):
         check_gold(row[answer_key])
-        return [None] * count
-    key = columns.require("label", row)
-    if _is_null(cell := row[key]):
-        return [math.nan] * count
-    if not isinstance(cell, list):
-        return read_labels(row, key, count)
-    labels = read_labels({key: [0 if _is_null(label) else label for label in cell]}, key, count)
-    return [math.nan if _is_null(given) else label for given, label in zip(cell, labels, strict=True)]
+        return [(None, None)] * len(group.transcripts)
+    return [
+        (item.label, first_under(success(np.array(item.step_labels)), 0.5) if item.step_labels else None)
+        for item in _labelled(row, group, columns)
+    ]
+
+
+def _labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:
+    """`read_labelled`, except that a null leaves the label NaN."""
+    if group.pair:
+        return read_labelled(row, group, columns)
+    cell = row[key := columns.require("label", row)]
+    if _is_null(cell) or (group.flat and isinstance(cell, list) and cell and all(map(_is_null, cell))):
+        return group.transcripts
+    if group.flat or not isinstance(cell, list):
+        return read_labelled(row, group, columns)
+    check_parallel(key, cell, len(group.transcripts))
+    return [
+        _labelled({key: given}, replace(group, transcripts=[item], flat=True), columns)[0]
+        for item, given in zip(group.transcripts, cell, strict=True)
+    ]
+
+
+def _first_errors(row: Row, key: str, group: Group) -> list[int | None]:
+    cell = (spelt_list(row[key]) or row[key]) if isinstance(row[key], str) else row[key]
+    if _is_null(cell):
+        return [None] * len(group.transcripts)
+    cells = cell if isinstance(cell, list) else [cell]
+    check_parallel(key, cells, len(group.transcripts))
+    with located(f"column {key!r}"):
+        return [
+            None if _is_null(given) else as_first_error(given, len(item.step_ends))
+            for item, given in zip(group.transcripts, cells, strict=True)
+        ]
 
 
 def _is_null(cell: Any) -> bool:
     return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
 
 
-def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[ScoredRollOut]:
+def _read_row(
+    place: str, row: Row, columns: Columns, first_error_key: str | None, from_csv: bool
+) -> list[ScoredRollOut]:
     group = read_group(row, columns)
     count = len(group.completions)
     check_size("", *group.completions)
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
-    labels = _labels(row, columns, count)
-    if "value" not in row:
-        raise UserError(f"no 'value' among the columns {', '.join(map(repr, row))}: pass --model-path to score them")
+    labels = _labels(row, group, columns, first_error_key)
+    for name in ("value", "step_values") if first_error_key else ("value",):
+        if name not in row:
+            raise UserError(
+                f"no {name!r} among the columns {', '.join(map(repr, row))}: pass --model-path to score them"
+            )
 
     def cells(name: str) -> list[Any]:
         cell = row.get(name)
@@ -129,10 +187,10 @@ def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[Sc
     return [
         ScoredRollOut(
             place,
-            group.problem or place,
-            prompt=row["prompt"] if shown and isinstance(prompt, np.ndarray) else prompt,
-            completion=completion,
-            finished=finished,
+            place if group.pair else group.problem or place,
+            prompt=row["prompt"] if shown and isinstance(item.prompt, np.ndarray) else item.prompt,
+            completion=item.completion,
+            finished=item.finished,
             after_roll_in=after_roll_in,
             label=label,
             gold=row[answer_key] if answer_key else None,
@@ -140,11 +198,37 @@ def _read_row(place: str, row: Row, columns: Columns, from_csv: bool) -> list[Sc
             truncated=str(truncated).lower() == "true",
             token_values=None if values is None else _probabilities(values, "token_values"),
             token_texts=texts if values and texts and len(texts) == len(values) else None,
+            written=_written(item, values, mask),
+            step_ends=item.step_ends,
+            step_values=_step_values(steps, len(item.step_ends)) if columns.steps else None,
+            first_error=first_error,
         )
-        for (prompt, completion, finished, *_), label, value, truncated, values, texts in zip(
-            group.transcripts, labels, *map(cells, ("value", "truncated", "token_values", "token_texts")), strict=True
+        for item, (label, first_error), value, truncated, values, texts, mask, steps in zip(
+            group.transcripts, labels, *map(cells, _SCORES), strict=True
         )
     ]
+
+
+def _written(item: Transcript, token_values: Any, token_mask: Any) -> np.ndarray | None:
+    if token_values is not None:
+        count = len(token_values)
+    elif isinstance(item.completion, np.ndarray):
+        count, token_mask = len(item.completion), None
+    else:
+        return None
+    if token_mask is None:
+        token_mask = [1] * count if item.mask is None else item.mask[:count].tolist()
+    if not isinstance(token_mask, list) or len(token_mask) != count or any(x not in (0, 1) for x in token_mask):
+        raise UserError(f"a roll-out has {count} token values, and its token_mask must have a 0 or a 1 for each")
+    return np.array(token_mask, bool)
+
+
+def _step_values(cell: Any, steps: int) -> list[float | None] | None:
+    if cell is None:
+        return None
+    if not isinstance(cell, list) or len(cell) != steps:
+        raise UserError(f"a solution has {steps} steps, and column 'step_values' must have an entry for each")
+    return [None if value is None else _probabilities([value], "step_values").item() for value in cell]
 
 
 def _probabilities(cell: Any, name: str) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from verifier.evaluation import metrics, selection
+from verifier.evaluation.first_errors import process_figures
 from verifier.evaluation.outcomes import Outcomes
 from verifier.runtime.console import log, show_table
 
@@ -21,6 +22,8 @@ _NOTES = {
     "without_value": "{:,} roll-outs have no value and are left out.",
     "without_label": "{:,} roll-outs have a null label and are left out.",
     "truncated": "{:,} roll-outs were truncated before scoring.",
+    "without_first_error": "{:,} solutions have no labelled first error and are left out of the F1.",
+    "without_step_values": "{:,} solutions have a step with no value and are left out of the F1.",
     "graded": "{:,} roll-outs had no label, and math-verify graded them against the gold answer.",
     "not_graded": "{:,} roll-outs are left out, as grading them failed or ran out of time.",
     "answer_failures": "math-verify failed or timed out {:,} times; those answers abstain or are compared as text.",
@@ -57,7 +60,13 @@ def summarize(outcomes: Outcomes) -> dict[str, Any]:
     buckets = metrics.by_position(outcomes.token_scores, outcomes.targets) if outcomes.token_scores else []
     calibration = metrics.calibration_sums(values, outcomes.targets).T.tolist()
     within_estimate = selection.estimate(within) if within else None
+    process = {}
+    if outcomes.first_errors is not None:
+        process = process_figures(outcomes.first_errors) | {"step_threshold": outcomes.step_threshold}
+        if process["process_f1"] is None:
+            notes.append("The F1 needs solutions both with and without an error.")
     return {
+        **process,
         "n_problems": len(groups),
         "n_rollouts": len(values),
         "n_problems_with_both_outcomes": len(within),
@@ -130,6 +139,14 @@ def show_summary(summary: dict[str, Any]) -> None:
         rows.append([title, *(summary[name][n] for n in sizes)])
     title = "Accuracy when choosing among N, with 95% intervals"
     show_table(title, ["", *(f"N = {n}" for n in sizes)], rows)
+    if "process_f1" in summary:
+        rows = [
+            ["accuracy, with an error", summary["process_accuracy_with_error"], summary["n_with_error"]],
+            ["accuracy, without an error", summary["process_accuracy_without_error"], summary["n_without_error"]],
+            ["process F1", summary["process_f1"], summary["n_with_error"] + summary["n_without_error"]],
+        ]
+        title = f"Finding the first wrong step, as the first valued under {summary['step_threshold']:g}"
+        show_table(title, ["", "value", "solutions"], rows)
     for note in summary["notes"]:
         log.info(note)
 

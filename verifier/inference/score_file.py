@@ -8,6 +8,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from verifier.data.columns import Columns
 from verifier.data.encoder import Encoder
 from verifier.data.example import Example
@@ -16,6 +18,7 @@ from verifier.data.outputs import check_not_input
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.writers import check_output_path, write_rows
+from verifier.inference.base import Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import Engine, load_on_every_rank
 from verifier.runtime.console import log, progress
@@ -23,7 +26,7 @@ from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
 
-ADDED = ("value", "token_values", "token_texts", "truncated")
+ADDED = ("value", "step_values", "token_values", "token_texts", "token_mask", "token_offsets", "truncated")
 _CHUNK_ROLL_OUTS = 512
 _CHUNK_SIZE = {"cpu": 1 << 15, "cuda": 1 << 20}  # characters or ids: seconds to a minute of work
 
@@ -41,6 +44,7 @@ class Job:
     encoder: Encoder
     engine: Engine
     token_values: bool
+    token_offsets: bool
 
     def chunks(self) -> Iterator[list[Entry]]:
         chunk: list[Entry] = []
@@ -59,29 +63,40 @@ class Job:
 
     def encode(self, chunk: list[Entry]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
-        return self.encoder.encode([transcript for entry in chunk for transcript in entry.group.transcripts], places)
+        transcripts = [transcript for entry in chunk for transcript in entry.group.transcripts]
+        return self.encoder.encode(transcripts, places, offsets=self.token_offsets)
 
     def score(self, chunk: list[Entry]) -> dict[str, Any]:
         """The columns to add to each row, and counts for the summary."""
         encoded = self.encode(chunk)
-        scores = self.engine.run(encoded, self.token_values)
+        scores = self.engine.run(encoded, self.token_values or self.columns.steps)
+        rows, start = [], 0
+        for entry in chunk:
+            stop = start + len(entry.group.completions)
+            added = self._added(entry, encoded[start:stop], scores[start:stop])
+            rows.append({name: cells[0] if entry.group.flat else cells for name, cells in added.items()})
+            start = stop
+        counts = Counter("skipped" if not score else "truncated" if score.truncated else "whole" for score in scores)
+        return {"rows": rows, "counts": counts}
+
+    def _added(self, entry: Entry, encoded: list[Example | None], scores: list[Score | None]) -> dict[str, list[Any]]:
+        """One row's new columns, with a cell for each of its roll-outs."""
         added: dict[str, list[Any]] = {"value": [score and score.value for score in scores]}
+        if self.columns.steps:
+            steps = [len(transcript.step_ends) for transcript in entry.group.transcripts]
+            added["step_values"] = list(map(_step_values, encoded, scores, steps))
         if self.token_values:
             added["token_values"] = [score and score.token_values for score in scores]
             if prompt_format := self.encoder.prompt_format:
                 added["token_texts"] = [item and prompt_format.token_texts(item.ids[item.start :]) for item in encoded]
+            masks = [_token_mask(item) if item else None for item in encoded]
+            if "token_mask" in entry.row or any(0 in mask for mask in masks if mask):
+                added["token_mask"] = masks
+        if self.token_offsets:
+            added["token_offsets"] = [x.offsets.tolist() if x and x.offsets is not None else None for x in encoded]
         if self.encoder.overlong == "truncate":
             added["truncated"] = [not score or score.truncated for score in scores]
-
-        rows, start = [], 0
-        for entry in chunk:
-            stop = start + len(entry.group.completions)
-            rows.append(
-                {name: cells[start] if entry.group.flat else cells[start:stop] for name, cells in added.items()}
-            )
-            start = stop
-        counts = Counter("skipped" if not score else "truncated" if score.truncated else "whole" for score in scores)
-        return {"rows": rows, "counts": counts}
+        return added
 
     def check(self, journal: Journal) -> int:
         """Count the rows, and read this rank's share: a bad one should show now, and not after hours of scoring."""
@@ -147,16 +162,18 @@ def score_file(
     config: ScorerConfig,
     token_values: bool,
     ranks: Ranks,
+    token_offsets: bool = False,
 ) -> None:
     check_output_path(output)
     check_not_input(data_path, output, in_place=True)
     source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
     encoder, engine = load_on_every_rank(model_path, config, ranks)
-    job, stamp = Job(source, columns, encoder, engine, token_values), source.stamp
+    job, stamp = Job(source, columns, encoder, engine, token_values, token_offsets), source.stamp
     identity = [
         [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
-        [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type, token_values],
+        [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type],
+        [token_values, token_offsets],
     ]
     log.info("Scoring %s", source.name)
     with open_journal(output, identity, ranks) as journal:
@@ -166,10 +183,22 @@ def score_file(
         ranks.on_first(lambda: job.write(journal, output, stamp))
 
 
+def _step_values(item: Example | None, score: Score | None, steps: int) -> list[float | None] | None:
+    """Always one for each step: None for a step whose end was truncated away."""
+    if not item or not score or not score.token_values:
+        return None
+    values = [score.token_values[span.start - item.start] for span in item.spans]
+    return [*values, *[None] * (steps - len(values))]
+
+
+def _token_mask(item: Example) -> list[int]:
+    return np.isin(np.arange(item.start, len(item.ids)), item.written).astype(int).tolist()
+
+
 def _warn_about(first: Entry, columns: Columns) -> None:
     if "value" in first.row:
         stale = ", ".join(name for name in ADDED if name in first.row)
         log.warning("the input has columns of an earlier scoring, which give way to this one's: %s", stale)
-    label = columns.find("label", first.row)
+    label = None if first.group.pair else columns.find("label", first.row)
     if label and len(first.group.completions) > 1 and not isinstance(first.row[label], list):
         log.warning("%s has one label and a list of completions. If that is a list of steps, pass --steps", first.place)
