@@ -102,7 +102,7 @@ def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut]) -> list[di
     found = {order: item for order, item in enumerate(roll_outs) if order in labels}
     items = [found[order] for order in labels]
     sizes = [len(as_text(item.completion) if item.token_values is None else item.token_values) for item in items]
-    shown = items[: max(1, np.searchsorted(np.cumsum(sizes), MAX_SHOWN_LENGTH))]
+    shown = items[: max(1, int(np.searchsorted(np.cumsum(sizes), MAX_SHOWN_LENGTH)))]
     return [_example(item, label, outcomes.step_threshold) for item, label in zip(shown, labels.values(), strict=False)]
 
 
