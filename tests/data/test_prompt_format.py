@@ -23,7 +23,8 @@ def say(role, content, **more):
 
 def read(prompt, completion, template=makers.TEMPLATE, finished=True, **record):
     prompt_format = PromptFormat(makers.tokenizer(template), record)
-    parts = prompt_format.tokenize(prompt_format.render(as_content(prompt), as_content(completion), finished))
+    pieces = prompt_format.render(as_content(prompt), as_content(completion), finished)
+    parts = prompt_format.tokenize([piece.content for piece in pieces])
     return "|".join(makers.tokenizer().decode(ids) for ids in parts)
 
 
@@ -65,7 +66,7 @@ def test_reasoning_is_kept_under_a_template_that_drops_it(completion):
 
 def test_a_completion_of_several_turns_keeps_the_reasoning_of_each():
     turns = [say("assistant", "A</think>call"), say("tool", "7"), say("assistant", "<think>B</think>7")]
-    assert read("q", turns, DROPS_REASONING).endswith("|A</think>call<end><tool>7<assistant><think>B</think>7<end>")
+    assert read("q", turns, DROPS_REASONING).endswith("|A</think>call<end>|<tool>7<assistant><think>\n|B</think>7<end>")
 
 
 def test_the_system_prompt_goes_only_where_there_is_none():
@@ -90,7 +91,11 @@ def test_a_template_that_prints_the_date_gives_the_same_ids_each_day():
 def test_the_record_outranks_the_tokenizers_own_template(tmp_path):
     PromptFormat(makers.tokenizer(CHATML), {"system_prompt": "S"}).save(tmp_path / "model")
     makers.tokenizer().save_pretrained(tmp_path / "tokenizer")
-    assert PromptFormat.load(tmp_path / "model", tmp_path / "tokenizer").render("q", "a")[0].startswith("<s>system\nS")
+    assert (
+        PromptFormat.load(tmp_path / "model", tmp_path / "tokenizer")
+        .render("q", "a")[0]
+        .content.startswith("<s>system\nS")
+    )
 
 
 @pytest.mark.parametrize("other", [{"split": True}, {"special": ["<pad>", *makers.SPECIAL]}])

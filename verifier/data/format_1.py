@@ -1,12 +1,16 @@
 """How runs of format 1 read their data. A run that began so goes on so, to keep its split and its curve."""
 
 import json
+import re
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from verifier.data.layouts import Group
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.messages import Content, Messages
+from verifier.data.prompt_format import SLOT, Piece, PromptFormat
+from verifier.runtime.errors import UserError
 
 
 def problem_in_format_1(group: Group) -> int | None:
@@ -20,4 +24,50 @@ def problem_in_format_1(group: Group) -> int | None:
 
 
 class Format1(PromptFormat):
-    check_size = staticmethod(lambda *_: None)
+    def render(
+        self,
+        prompt: Content,
+        completion: Content,
+        finished: bool = True,
+        tools: Any = None,
+        template_kwargs: Any = None,
+    ) -> list[Piece]:
+        roll_in = Piece(prompt if isinstance(prompt, np.ndarray) else self._old_prompt(prompt), written=False)
+        if isinstance(completion, np.ndarray):
+            return [roll_in, Piece(completion)]
+        text = completion if isinstance(completion, str) else self._render_reply(completion)
+        if self._text_of(roll_in.content, 4).endswith("<think>\n"):
+            text = re.sub(r"\A<think>\n?", "", text)
+        if finished and self.end_of_turn:
+            text = text.rstrip() if text.rstrip().endswith(self.end_of_turn) else text + self.end_of_turn
+        return [roll_in, Piece(text)]
+
+    def _old_prompt(self, prompt: str | Messages) -> str:
+        if isinstance(prompt, str):
+            if self.is_rendered(prompt):
+                return self._bare.bos + prompt.removeprefix(self._bare.bos)
+            messages, kwargs = self._read_logged(prompt, "{}")
+            prompt = messages if messages and not kwargs else [{"role": "user", "content": prompt}]
+        prompt = self._with_system(prompt)
+        if prompt[-1]["role"] == "assistant":
+            return self._bare.apply(prompt[:-1], reply=True) + prompt[-1]["content"]
+        return self._bare.apply(prompt, reply=True)
+
+    def _render_reply(self, messages: Messages) -> str:
+        if messages[0]["role"] != "assistant":
+            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
+        replies, turns = [], [{"role": "user", "content": "?"}]
+        for message in messages:
+            if message["role"] == "assistant":
+                reasoning = message.get("reasoning_content")
+                thought = f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
+                replies.append(thought + message["content"])
+                message = message | {"content": SLOT.format(len(replies) - 1), "reasoning_content": None}
+            turns.append(message)
+        if len(messages) == 1 and not messages[0].get("tool_calls"):
+            return replies[0]
+        text = self._bare.apply(turns, reply=False)
+        if any(SLOT.format(i) not in text for i in range(len(replies))):
+            raise UserError("the chat template drops an assistant message of this completion: give it as text")
+        text = text[text.index(SLOT.format(0)) :].rstrip().removesuffix(self.end_of_turn)
+        return re.sub(r"(?:<think>\s*</think>\s*)?\x00(\d+)\x00", lambda slot: replies[int(slot[1])], text)

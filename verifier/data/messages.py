@@ -1,5 +1,6 @@
 """The three forms of a prompt or a completion: text, messages and token ids."""
 
+import json
 import reprlib
 from typing import Any
 
@@ -11,6 +12,8 @@ from verifier.runtime.errors import UserError
 
 Messages = list[dict[str, Any]]
 Content = str | Messages | np.ndarray
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def as_content(value: Any) -> Content:
@@ -33,8 +36,26 @@ def as_content(value: Any) -> Content:
     raise UserError(f"expected text, messages or token ids, and found {reprlib.repr(value)}")
 
 
+def reasoning_of(message: dict[str, Any]) -> str:
+    found = [message[field] for field in REASONING_FIELDS if message.get(field)]
+    if not all(isinstance(text, str) and text == found[0] for text in found):
+        raise UserError(f"a message's reasoning must be one text, and this has {reprlib.repr(found)}")
+    return _text(found[0]) if found else ""
+
+
+def as_template_kwargs(value: Any) -> dict[str, Any]:
+    """A chat template's variables, from a mapping or its JSON text."""
+    try:
+        kwargs = {} if value is None else json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError):
+        kwargs = None
+    if not isinstance(kwargs, dict):
+        raise UserError(f"chat_template_kwargs must be a JSON object, and this is {reprlib.repr(value)}")
+    return dict(sorted(kwargs.items()))
+
+
 def _message(message: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
+    if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", *REASONING_FIELDS}:
         raise UserError(f"a message needs a role and a content, and this is {reprlib.repr(message)}")
     content = message.get("content") or ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
@@ -42,8 +63,18 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(content, str):
         raise UserError(f"a message's content must be text, and this is {reprlib.repr(content)}")
     check_nesting(message)
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
+        raise UserError(
+            f"tool_calls must be a list of calls that each name a function, and this is {reprlib.repr(calls)}"
+        )
     fields = {key: without_padding(value) for key, value in message.items() if value is not None}
     return fields | {"role": message["role"].strip().lower(), "content": _text(content)}
+
+
+def _is_call(call: Any) -> bool:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _text(text: str) -> str:

@@ -4,27 +4,31 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import xxhash
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from verifier.data.limits import check_size
-from verifier.data.messages import Content, Messages
+from verifier.data.limits import check_nesting, check_size
+from verifier.data.messages import Content, Messages, as_template_kwargs
 from verifier.data.probes import PROBES
+from verifier.data.template import Template
+from verifier.data.turns import Turns, repeated_opening
+from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 
 RECORD_FILE = "prompt_format.json"
 
-_TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
-_DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
-_SLOT = "\x00{}\x00"
+SLOT = "\x00{}\x00"
+_STOPS = (  # Models stop at these too, where their vocabulary has them.
+    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|call|>", "<|return|>", "<|tool_response>", "<|observation|>", "<|user|>"),
+)
 
 
 class Piece(NamedTuple):
@@ -40,8 +44,6 @@ class Piece(NamedTuple):
 class PromptFormat:
     """A tokenizer with a chat template, a system prompt and the token that ends a finished completion."""
 
-    check_size = staticmethod(check_size)
-
     def __init__(self, tokenizer: Any, record: dict[str, Any]) -> None:
         self.tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
@@ -49,20 +51,35 @@ class PromptFormat:
         self._backend.no_padding()
         self.template: str | None = record.get("template", tokenizer.chat_template and tokenizer.get_chat_template())
         self.system_prompt: str | None = record.get("system_prompt")
+        self.prompt_suffix: str = record.get("prompt_suffix") or ""
+        self.template_kwargs = as_template_kwargs(record.get("chat_template_kwargs"))
+        self._bare = Template(tokenizer, self.template)
+        Template(tokenizer, self.template, kwargs=self.template_kwargs)  # which checks them
         self.end_of_turn: str = record["end_of_turn"] if "end_of_turn" in record else self._find_end_of_turn()
+        self._warned = False
 
     @classmethod
     def load(
-        cls, model: Path, tokenizer_folder: Path | None = None, system_prompt: str | None = None
+        cls,
+        model: Path,
+        tokenizer_folder: Path | None = None,
+        system_prompt: str | None = None,
+        prompt_suffix: str | None = None,
+        chat_template_kwargs: Any = None,
     ) -> "PromptFormat | None":
-        """The format that `model` records, else its tokenizer's own. None if there is no tokenizer."""
+        """The format that `model` records, else its tokenizer's own, with the settings given. None if it has none."""
         tokenizer = _load_tokenizer(tokenizer_folder or model)
         if tokenizer is None:
             if tokenizer_folder:
                 raise UserError(f"{tokenizer_folder} holds no tokenizer")
             return None
         record = json.loads((model / RECORD_FILE).read_text()) if (model / RECORD_FILE).exists() else {}
-        loaded = cls(tokenizer, record if system_prompt is None else record | {"system_prompt": system_prompt})
+        given = {
+            "system_prompt": system_prompt,
+            "prompt_suffix": prompt_suffix,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        loaded = cls(tokenizer, record | {name: value for name, value in given.items() if value is not None})
         if difference := loaded.difference_from(record):
             raise UserError(
                 f"the tokenizer in {tokenizer_folder or model} is not the one this model was trained with: {difference}"
@@ -98,7 +115,8 @@ class PromptFormat:
         # The last probe holds a spread of the vocabulary, so that a small one is told apart too.
         size = self._backend.get_vocab_size()
         texts = [*PROBES, self.decode(list(range(0, size, 1 + size // 32)))]
-        return {
+        optional = {"prompt_suffix": self.prompt_suffix, "chat_template_kwargs": self.template_kwargs}
+        return {name: value for name, value in optional.items() if value} | {
             "template": self.template,
             "system_prompt": self.system_prompt,
             "end_of_turn": self.end_of_turn,
@@ -130,25 +148,25 @@ class PromptFormat:
         template_kwargs: Any = None,
     ) -> list[Piece]:
         """The roll-in, and then the roll-out's pieces, as the model reads them. Ids pass through untouched."""
-        roll_in, roll_out = self._render(prompt, completion, finished)
-        return [Piece(roll_in, written=False), Piece(roll_out)]
+        check_size(prompt, completion)
+        options = self._options(tools, template_kwargs)
+        if isinstance(prompt, list) and isinstance(completion, list) and prompt[-1]["role"] == "assistant":
+            first = next((i for i, message in enumerate(completion) if message["role"] == "assistant"), 0)
+            prompt, completion = prompt + completion[:first], completion[first:]  # The answers to the prompt's calls.
+        roll_in, system, options = self._render_prompt(prompt, options)
+        if isinstance(completion, np.ndarray):
+            roll_out = [Piece(completion)]
+        elif isinstance(completion, str):
+            skipped = repeated_opening(self._text_of(roll_in, 4), completion)
+            roll_out = [Piece(self._ended(completion[skipped:], self.end_of_turn * finished), skipped=skipped)]
+        else:
+            turns = _turns(self, options, json.dumps(system, default=str))
+            roll_out = self._render_turns(turns, self._text_of(roll_in), completion, finished)
+        return [Piece(roll_in, written=False), *roll_out]
 
     def offsets(self, text: str) -> np.ndarray:
         """[tokens, 2]: the characters of `text` that each of its tokens holds."""
         return np.array(self._backend.encode(text, add_special_tokens=False).offsets, np.int64).reshape(-1, 2)
-
-    def _render(self, prompt: Content, completion: Content, finished: bool) -> tuple[str | np.ndarray, ...]:
-        self.check_size(prompt, completion)
-        roll_in = prompt if isinstance(prompt, np.ndarray) else self._render_prompt(prompt)
-        if isinstance(completion, np.ndarray):
-            return roll_in, completion
-        text = completion if isinstance(completion, str) else self._render_reply(completion)
-        opening = roll_in if isinstance(roll_in, str) else self.decode(roll_in[-4:].tolist())
-        if opening.endswith("<think>\n"):  # The template has opened the reasoning already.
-            text = re.sub(r"\A<think>\n?", "", text)
-        if finished and not text.rstrip().endswith(self.end_of_turn):
-            return roll_in, text + self.end_of_turn
-        return roll_in, text.rstrip() if finished and self.end_of_turn else text
 
     def tokenize(self, parts: Sequence[str | np.ndarray]) -> list[np.ndarray]:
         """Ids for each rendered part. A text that repeats is tokenised once."""
@@ -168,65 +186,119 @@ class PromptFormat:
     def unrender(self, text: str) -> Messages:
         """The messages of a prompt that this format has rendered, for another to render. One turn only."""
         stripped = self._strip_special(text)
-        messages = self._as_messages(stripped)
-        if stripped != text and self._apply(messages, reply=True) != text:
+        messages, kwargs = self._read_logged(stripped, self._run_options)
+        messages = messages or [{"role": "user", "content": stripped}]
+        if stripped != text and _template(self, self._options(None, kwargs)).apply(messages, reply=True) != text:
             raise UserError("the prompt is not one turn in the policy's chat template, so it cannot be converted")
         return messages
 
-    def _render_prompt(self, prompt: str | Messages) -> str:
+    def _options(self, tools: Any, kwargs: Any) -> str:
+        """The tools and the template's kwargs as JSON, by which what is learnt about the template is cached."""
+        if not tools and not kwargs:
+            return self._run_options
+        check_nesting([tools, kwargs])
+        check_size(tools, kwargs)
+        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
+            raise UserError("tools must be a list of JSON schemas")
+        options = {"tools": tools or None, "kwargs": self.template_kwargs | as_template_kwargs(kwargs)}
+        return json.dumps(options, default=str)
+
+    @cached_property
+    def _run_options(self) -> str:
+        return json.dumps({"kwargs": self.template_kwargs})
+
+    def _render_prompt(self, prompt: Content, options: str) -> tuple[str | np.ndarray, Messages, str]:
+        """The roll-in, its system message if that is known, and the options that it turns out to have."""
+        if isinstance(prompt, np.ndarray):
+            return prompt, [], options
+        logged: Messages = []
         if isinstance(prompt, str):
-            if self.is_rendered(prompt):
-                return prompt if prompt.startswith(self._bos) else self._bos + prompt
-            prompt = self._as_messages(prompt)
-        if self.system_prompt is not None and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
-        if prompt[-1]["role"] == "assistant":  # a reply that has begun
-            return self._apply(prompt[:-1], reply=True) + prompt[-1]["content"]
-        return self._apply(prompt, reply=True)
+            unpadded = prompt[self._padding.match(prompt).end() :]  # type: ignore[union-attr]
+            for text in (unpadded, prompt):
+                if self.is_rendered(text):
+                    return self._bare.bos + text.removeprefix(self._bare.bos), [], options
+            logged, kwargs = self._read_logged(prompt, options)
+            if logged:  # Its text holds the tools already.
+                options = self._options(None, json.loads(options)["kwargs"] | kwargs)
+            prompt = logged or [{"role": "user", "content": prompt}]
+        messages = self._with_system(prompt if logged else self._with_suffix(prompt))
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        template = _template(self, options)
+        if messages[-1]["role"] != "assistant":
+            return template.render(messages, reply=True), system, options
+        context = template.render(messages[:-1], reply=True)
+        begun, _ = _turns(self, options, json.dumps(system, default=str)).reply(context, messages[-1], finished=False)
+        return context + begun, system, options
 
-    def _as_messages(self, text: str) -> Messages:
-        """Plain text is the user's message. RL stacks log rendered prompts less their special tokens: undo that."""
-        for pattern in self._stripped_templates:
+    def _with_system(self, messages: Messages) -> Messages:
+        if self.system_prompt is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.system_prompt}, *messages]
+
+    def _with_suffix(self, messages: Messages) -> Messages:
+        if not self.prompt_suffix:
+            return messages
+        if (last := max((i for i, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
+            raise UserError("the prompt has no user message to add the prompt suffix to")
+        content = messages[last]["content"].removesuffix(self.prompt_suffix) + self.prompt_suffix
+        return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
+
+    def _read_logged(self, text: str, options: str) -> tuple[Messages, dict[str, Any]]:
+        """RL stacks log rendered prompts less their special tokens. If this is one: its messages, and its kwargs."""
+        for pattern, kwargs in _logged_patterns(self, options):
             if match := pattern.fullmatch(text):
-                return [
-                    {"role": role, "content": content}
-                    for role, content in match.groupdict().items()
-                    if content or role == "user"
-                ]
-        return [{"role": "user", "content": text}]
+                found = match.groupdict().items()
+                return [{"role": role, "content": said} for role, said in found if said or role == "user"], kwargs
+        return [], {}
 
-    def _render_reply(self, messages: Messages) -> str:
-        """Templates drop or rewrite an assistant's reasoning, so they only supply what stands between the turns."""
+    def _render_turns(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
         if messages[0]["role"] != "assistant":
             raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
-        replies, turns = [], [{"role": "user", "content": "?"}]
-        for message in messages:
-            if message["role"] == "assistant":
-                reasoning = message.get("reasoning_content")
-                thought = f"<think>\n{reasoning}\n</think>\n\n" if reasoning else ""
-                replies.append(thought + message["content"])
-                message = message | {"content": _SLOT.format(len(replies) - 1), "reasoning_content": None}
-            turns.append(message)
-        if len(messages) == 1 and not messages[0].get("tool_calls"):
-            return replies[0]
-        text = self._apply(turns, reply=False)
-        if any(_SLOT.format(i) not in text for i in range(len(replies))):
-            raise UserError("the chat template drops an assistant message of this completion: give it as text")
-        text = text[text.index(_SLOT.format(0)) :].rstrip().removesuffix(self.end_of_turn)
-        return re.sub(r"(?:<think>\s*</think>\s*)?\x00(\d+)\x00", lambda slot: replies[int(slot[1])], text)
+        starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        pieces = []
+        for start, stop in zip(starts, [*starts[1:], len(messages)], strict=True):
+            if start == len(messages) - 1:
+                pieces.append(Piece(self._last_reply(turns, context, messages[start], finished)))
+            else:
+                text, between = turns.exchange(
+                    context, messages[start], messages[start + 1 : stop], stop < len(messages)
+                )
+                pieces += [Piece(text), Piece(between, written=False)]
+                context = between
+        return pieces
 
-    def _apply(self, messages: Messages, reply: bool) -> str:
-        if not self.template:
-            return self._bos + "\n\n".join(message["content"] for message in messages)
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), self.template),
-                add_generation_prompt=reply,
-                tokenize=False,
-            )
-        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise UserError(f"the chat template refuses these messages: {str(error)!r}") from error
+    def _last_reply(self, turns: Turns, context: str, message: dict[str, Any], finished: bool) -> str:
+        content = self._ended(message["content"], "")
+        if finished and content.rstrip().endswith(self._stops) and not message.get("tool_calls"):
+            content, finished = content.rstrip(), False  # It holds its own end token.
+        text, end = turns.reply(context, message | {"content": content}, finished)
+        return text + (end or self.end_of_turn) * finished
+
+    def _ended(self, text: str, end: str) -> str:
+        """`text` less its padding, and with `end` unless it has a stop token already."""
+        if self._pad and text.endswith(self._pad):
+            stop = len(text)
+            while text.endswith(self._pad, 0, stop):
+                stop -= len(self._pad)
+            is_the_stop = self._pad in self._stops and not text[:stop].rstrip().endswith(self._stops)
+            text = text[:stop] + self._pad * is_the_stop
+        return text.rstrip() if end and text.rstrip().endswith(self._stops) else text + end
+
+    def _text_of(self, roll_in: str | np.ndarray, last_tokens: int = 0) -> str:
+        return roll_in if isinstance(roll_in, str) else self.decode(roll_in[-last_tokens:].tolist())
+
+    @cached_property
+    def _pad(self) -> str:
+        return self.tokenizer.pad_token or ""
+
+    @cached_property
+    def _padding(self) -> re.Pattern[str]:
+        return re.compile(f"(?:{re.escape(self._pad)})*")
+
+    @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        known = [token for token in _STOPS if self._added_tokens.fullmatch(token)]
+        return tuple(token for token in (self.end_of_turn, self.tokenizer.eos_token, *known) if token)
 
     @cached_property
     def _added_tokens(self) -> re.Pattern[str]:
@@ -234,43 +306,59 @@ class PromptFormat:
         return re.compile("|".join(re.escape(token) for token in reversed(tokens) if token.strip()) or "(?!)")
 
     @cached_property
-    def _bos(self) -> str:
-        """The token that starts every sequence, or nothing."""
-        bos = self.tokenizer.bos_token or ""
-        if self.template:
-            return bos if self._apply([{"role": "user", "content": "?"}], reply=True).startswith(bos) else ""
-        return bos if self._backend.encode("").ids[:1] == [self.tokenizer.bos_token_id] else ""
-
-    @cached_property
     def _openers(self) -> tuple[str, ...]:
         """The added tokens that start a rendered prompt, with or without its BOS."""
-        text = self._apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bos)
+        text = self._bare.apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bare.bos)
         first = self._added_tokens.match(text)
-        return tuple(token for token in (self._bos, first and first[0]) if token)
+        return tuple(token for token in (self._bare.bos, first and first[0]) if token)
 
     @cached_property
     def _special_tokens(self) -> list[str]:
         return [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
 
-    @cached_property
-    def _stripped_templates(self) -> list[re.Pattern[str]]:
-        patterns = []
-        for roles in (["system", "user"], ["user"]):
-            with suppress(UserError):  # Some templates have no system role.
-                text = self._apply([{"role": role, "content": _SLOT.format(role)} for role in roles], reply=True)
-                pieces = self._strip_special(text).split("\x00")
-                if pieces[1::2] == roles and pieces[-1].strip():  # Without a closing marker, any text would match.
-                    groups = (f"(?P<{piece}>.*?)" if i % 2 else re.escape(piece) for i, piece in enumerate(pieces))
-                    patterns.append(re.compile(f"(?=.*{re.escape(pieces[-1])}\\Z)" + "".join(groups), re.DOTALL))
-        return patterns
-
     def _strip_special(self, text: str) -> str:
         return reduce(lambda text, token: text.replace(token, ""), self._special_tokens, text)
 
     def _find_end_of_turn(self) -> str:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SLOT}]
-        token = self._added_tokens.match(self._apply(turns, reply=False).partition(_SLOT)[2].lstrip())
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
+        token = self._added_tokens.match(self._bare.apply(turns, reply=False).partition(SLOT)[2].lstrip())
         return token[0] if token else self.tokenizer.eos_token or ""
+
+
+@lru_cache(64)
+def _template(prompt_format: PromptFormat, options: str) -> Template:
+    template = Template(prompt_format.tokenizer, prompt_format.template, **json.loads(options))
+    if template.tools and not prompt_format._warned:
+        question, without = (
+            [{"role": "user", "content": "?"}],
+            Template(template.tokenizer, template.source, None, template.kwargs),
+        )
+        if template.apply(question, reply=True) == without.apply(question, reply=True):
+            log.warning("No chat template writes the tools for this model, so it reads the prompts without them")
+            prompt_format._warned = True
+    return template
+
+
+@lru_cache(64)
+def _turns(prompt_format: PromptFormat, options: str, system: str) -> Turns:
+    return Turns(_template(prompt_format, options), json.loads(system), prompt_format._added_tokens)
+
+
+@lru_cache(64)
+def _logged_patterns(prompt_format: PromptFormat, options: str) -> list[tuple[re.Pattern[str], dict[str, Any]]]:
+    """What a prompt of one turn looks like without its special tokens, with reasoning as set, off and on."""
+    patterns: dict[str, dict[str, Any]] = {}
+    switches: list[dict[str, Any]] = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
+    for switch, roles in product(switches, (["system", "user"], ["user"])):
+        kwargs = json.loads(options).get("kwargs", {}) | switch
+        template = Template(prompt_format.tokenizer, prompt_format.template, kwargs=kwargs)
+        with suppress(UserError):  # Some templates have no system role.
+            text = template.apply([{"role": role, "content": SLOT.format(role)} for role in roles], reply=True)
+            pieces = prompt_format._strip_special(text).split("\x00")
+            if pieces[1::2] == roles and pieces[-1].strip():  # Without a closing marker, any text would match.
+                groups = (f"(?P<{piece}>.*?)" if i % 2 else re.escape(piece) for i, piece in enumerate(pieces))
+                patterns.setdefault(f"(?=.*{re.escape(pieces[-1])}\\Z)" + "".join(groups), switch)
+    return [(re.compile(pattern, re.DOTALL), switch) for pattern, switch in patterns.items()]
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -23,6 +23,10 @@ class GenerationConfig:
     """Take only the first so many."""
     tokenizer_path: str | None = None
     """The policy's tokenizer, where it cannot be found from the model."""
+    prompt_suffix: str | None = None
+    """Added to each prompt's last user message, unless the prompt is rendered or ids. By default the model's."""
+    chat_template_kwargs: str | None = None
+    """The chat template's variables as JSON, such as '{"enable_thinking": false}'. By default the model's."""
     grader: str = "math"
     """math (math-verify), exact, or module:function, called with the completion and the gold answer."""
     grader_timeout: float = 10.0
@@ -51,6 +55,7 @@ class GenerationConfig:
         """The settings that shape a problem's result. The others may change when a job is continued."""
         free = {"output_path", "max_problems", "concurrency", "request_timeout", "grader_timeout", "cache_gib"}
         free |= {"policy", "roll_in_policies", "drop_all_failed"}  # A policy counts by its model, not its address.
+        free |= {"prompt_suffix", "chat_template_kwargs"}  # These count in the prompt format.
         return {name: value for name, value in asdict(self).items() if name not in free}
 
 

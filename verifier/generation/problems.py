@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import islice
 from multiprocessing.pool import ThreadPool
@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import typed_prompt
+from verifier.data.layouts import _option, typed_prompt
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
@@ -34,6 +34,8 @@ class Problem:
     ids: list[int]
     opened: bool = False
     """The rendered prompt has begun the reasoning."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The row's `tools` and `chat_template_kwargs`, if it has them."""
 
     @property
     def key(self) -> int:
@@ -57,14 +59,16 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
-            ids = prompt_format.tokenize([prompt_format.render(as_content(prompt), np.empty(0, np.int32))[0].content])[
-                0
-            ].tolist()
+            tools, kwargs = _option(row, columns, "tools", list), _option(row, columns, "template_kwargs", dict)
+            roll_in = prompt_format.render(as_content(prompt), np.empty(0, np.int32), True, tools, kwargs)[0]
+            ids = prompt_format.tokenize([roll_in.content])[0].tolist()
             if not len(prompt) or not ids:
                 raise UserError("the prompt is empty")
             if len(ids) >= config.max_length:
                 raise UserError(f"the prompt has {len(ids)} tokens, and --max-length is {config.max_length}")
-        problems.append(Problem(number, place, prompt, answer, ids, opens_reasoning(prompt_format.decode(ids))))
+        options = {name: value for name, value in (("tools", tools), ("chat_template_kwargs", kwargs)) if value}
+        opened = opens_reasoning(prompt_format.decode(ids))
+        problems.append(Problem(number, place, prompt, answer, ids, opened, options))
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems

@@ -124,7 +124,11 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     check_output_path(config.output_path)
     check_not_input(config.data_path, config.output_path, config.summary_path)
     options = ScorerConfig(
-        tokenizer_path=config.tokenizer_path, max_length=config.max_length, calibrated=config.calibrated
+        tokenizer_path=config.tokenizer_path,
+        max_length=config.max_length,
+        calibrated=config.calibrated,
+        prompt_suffix=config.prompt_suffix,
+        chat_template_kwargs=config.chat_template_kwargs,
     )
     encoder, engine = load_on_every_rank(config.model_path, options, ranks, config.cache_gib)
     if (prompt_format := encoder.prompt_format) is None:
@@ -180,7 +184,9 @@ def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> d
     with keeping_old(config.output_path):
         write_rows(
             config.output_path,
-            lambda: ({"prompt": p.prompt, "answer": p.answer, **journal.read(p.key)["row"]} for p in problems),
+            lambda: (
+                {"prompt": p.prompt, "answer": p.answer, **p.options, **journal.read(p.key)["row"]} for p in problems
+            ),
         )
     figures, failures = [], []
     for problem in problems:

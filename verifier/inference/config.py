@@ -23,6 +23,10 @@ class ScorerConfig:
     """What matrix products run in; auto is bf16 on a GPU and fp32 on a CPU."""
     micro_batch_tokens: int | None = None
     """Tree tokens in one pass. By default 65,536 on a GPU (32,768 in a server) and 4,096 on a CPU."""
+    prompt_suffix: str | None = None
+    """Added to each prompt's last user message, unless the prompt is rendered or ids. By default the model's."""
+    chat_template_kwargs: str | None = None
+    """The chat template's variables as JSON, such as '{"enable_thinking": false}'. By default the model's."""
 
     def __post_init__(self) -> None:
         check_at_least(self, 1, "max_length", "micro_batch_tokens")

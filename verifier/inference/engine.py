@@ -124,7 +124,8 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
     max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-    encoder = Encoder(PromptFormat.load(folder, tokenizer), model.config.vocab_size, max_length, config.overlong)
+    prompt_format = PromptFormat.load(folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs)
+    encoder = Encoder(prompt_format, model.config.vocab_size, max_length, config.overlong)
     model = for_inference(model, config.precision, device)
     return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
 

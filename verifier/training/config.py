@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from verifier.data.columns import Columns
+from verifier.data.messages import as_template_kwargs
 from verifier.models.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from verifier.runtime.errors import UserError, check_at_least, flag
 from verifier.training.config_file import with_config_file
@@ -21,6 +22,10 @@ class TrainerConfig:
     """The tokenizer, where the model's folder has none."""
     system_prompt: str | None = None
     """Put before each prompt that has none. The checkpoint records it."""
+    prompt_suffix: str | None = None
+    """Added to each prompt's last user message, unless the prompt is rendered or ids. The checkpoint records it."""
+    chat_template_kwargs: str | None = None
+    """The chat template's variables as JSON, such as '{"enable_thinking": false}'. The checkpoint records it."""
     max_length: int = 16384
     """Tokens in a sequence, the prompt included. A longer roll-out is cut."""
     seed: int = 1337
@@ -81,6 +86,8 @@ class TrainerConfig:
     """Where position buckets start, such as 0 1024 4096. By default they double in width."""
 
     def __post_init__(self) -> None:
+        if self.chat_template_kwargs is not None:  # From Python it may be a dict.
+            object.__setattr__(self, "chat_template_kwargs", json.dumps(as_template_kwargs(self.chat_template_kwargs)))
         check_at_least(self, 1, "num_steps", "max_length", "micro_batch_tokens", "micro_batch_size", "lora_rank")
         check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
         check_at_least(self, 0, "lm_loss_weight", "freeze_layers")

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from verifier.data.messages import as_template_kwargs
 from verifier.runtime.errors import UserError, flag, located
 
 _LENGTH = {"num_steps", "num_epochs"}  # two ways to say one thing
@@ -62,6 +63,8 @@ class _Loader(yaml.SafeLoader):
 
 
 def _words(name: str, value: Any, default: Any) -> list[str]:
+    if name == "chat_template_kwargs" and isinstance(value, dict):
+        value = json.dumps(as_template_kwargs(value))
     items = value if isinstance(value, list) else [value]
     if value is None or not items:
         return []

@@ -34,7 +34,7 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
 
 def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-    return PromptFormat.load(base, tokenizer, config.system_prompt)
+    return PromptFormat.load(base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs)
 
 
 def load_trainable(folder: Path, config: TrainerConfig) -> ValueModel:

@@ -26,7 +26,7 @@ FIXED_SETTINGS = (
 _CAUSES = {
     "model": ("model_path",),
     "model's content": ("model_path",),
-    "prompt format": ("tokenizer_path", "system_prompt"),
+    "prompt format": ("tokenizer_path", "system_prompt", "prompt_suffix", "chat_template_kwargs"),
     "training data": ("data_path", "label_key", "prompt_key", "completion_key", "eval_size", "validation_data_path"),
     "validation data": ("validation_data_path", "eval_size"),
 }

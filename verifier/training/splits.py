@@ -8,7 +8,7 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import Source, choose_split, open_splits
 from verifier.data.token_table import open_token_table
 from verifier.runtime.console import log
-from verifier.runtime.errors import UserError, located
+from verifier.runtime.errors import UserError, flag, located
 from verifier.training.config import TrainConfig
 
 
@@ -58,8 +58,9 @@ def _format_of(data: RollOuts, prompt_format: PromptFormat | None, config: Train
         raise UserError(f"the data was collected with {len(found)} tokenizers or prompt formats, and a model has one")
     with located(data.table.place(0)):
         collected = prompt_format.as_collected(found[0])
-    if config.system_prompt not in (None, collected.system_prompt):
-        raise UserError("--system-prompt is not the one that the data was collected with")
+    for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs"):
+        if getattr(config, name) is not None and prompt_format.record.get(name) != collected.record.get(name):
+            raise UserError(f"{flag(name)} is not the one that the data was collected with")
     return collected
 
 

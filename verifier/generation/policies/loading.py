@@ -21,7 +21,10 @@ def policy_format(config: GenerationConfig, system_prompt: str | None) -> Prompt
         server.http.close()
         name = server.model
     try:
-        if prompt_format := PromptFormat.load(find_model(name, weights=False), system_prompt=system_prompt):
+        folder = find_model(name, weights=False)
+        if prompt_format := PromptFormat.load(
+            folder, None, system_prompt, config.prompt_suffix, config.chat_template_kwargs
+        ):
             return prompt_format
     except UserError as error:
         raise UserError(f"{error}. Name the policy's tokenizer with --tokenizer-path") from error
