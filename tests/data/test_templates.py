@@ -9,12 +9,20 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from transformers.utils import chat_template_utils
 
 from tests import makers
+from verifier import Trainer
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
+from verifier.generation.config import CollectConfig
+from verifier.generation.policies.loading import policy_format
+from verifier.generation.problems import read_problems
+from verifier.inference.config import ScorerConfig
+from verifier.inference.engine import load_engine
 from verifier.runtime.errors import UserError
+from verifier.training.config import TrainConfig
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 IMAGES_ONLY = ("idefics", "llava", "smolvlm")  # These read a content only as a list of parts.
@@ -197,3 +205,26 @@ def test_the_suffix_and_the_kwargs_are_recorded_only_when_set_and_a_rows_kwargs_
     assert render("Why?", "")[0].content == reference("qwen3", asked, True, enable_thinking=False)
     assert render("Why?", "", True, None, {"enable_thinking": True})[0].content == reference("qwen3", asked, True)
     assert render(rendered := reference("qwen3", QUESTION, True), "")[0].content == rendered
+
+
+def test_the_settings_reach_a_checkpoint_its_scorer_and_collects_problems(tmp_path):
+    lm = makers.save_lm(tmp_path / "lm")
+    makers.tokenizer("{{ tone }}{{ tools[0].function.name if tools }}" + makers.TEMPLATE).save_pretrained(lm)
+    Trainer.from_pretrained(lm, prompt_suffix="!", chat_template_kwargs={"tone": "dry"}).save(tmp_path / "model")
+    for options, expected in [
+        ({}, "dry<s><user>q!<"),
+        ({"prompt_suffix": "?", "chat_template_kwargs": "{}"}, "<s><user>q?<"),
+    ]:
+        encoder, _ = load_engine(tmp_path / "model", ScorerConfig(**options), torch.device("cpu"))
+        assert encoder.prompt_format.render("q", "a")[0].content.startswith(expected)
+
+    data = tmp_path / "problems.jsonl"
+    data.write_text(json.dumps({"prompt": "q", "tools": TOOLS, "chat_template_kwargs": {"tone": "wry"}}))
+    config = CollectConfig(policy=str(lm), data_path=str(data), output_path=tmp_path / "out.jsonl", prompt_suffix="!")
+    prompt_format = policy_format(config, None)
+    assert prompt_format.decode(read_problems(config, prompt_format, False)[0].ids).startswith("wryweather<s><user>q!<")
+
+    (tmp_path / "run.yaml").write_text("chat_template_kwargs: {enable_thinking: false}")
+    assert '--chat-template-kwargs={"enable_thinking": false}' in TrainConfig.expand(
+        ["--config", f"{tmp_path}/run.yaml"]
+    )

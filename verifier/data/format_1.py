@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from verifier.data.layouts import Group
+from verifier.data.logged_prompts import read_logged
 from verifier.data.messages import Content, Messages
 from verifier.data.prompt_format import SLOT, Piece, PromptFormat
 from verifier.runtime.errors import UserError
@@ -46,7 +47,7 @@ class Format1(PromptFormat):
         if isinstance(prompt, str):
             if self.is_rendered(prompt):
                 return self._bare.bos + prompt.removeprefix(self._bare.bos)
-            messages, kwargs = self._read_logged(prompt, "{}")
+            messages, kwargs = read_logged(self._bare, prompt)
             prompt = messages if messages and not kwargs else [{"role": "user", "content": prompt}]
         prompt = self._with_system(prompt)
         if prompt[-1]["role"] == "assistant":

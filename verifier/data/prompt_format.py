@@ -3,9 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property, lru_cache, reduce
-from itertools import product
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +12,9 @@ import xxhash
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from verifier.data.endings import Endings
 from verifier.data.limits import check_nesting, check_size
+from verifier.data.logged_prompts import read_logged, strip_special
 from verifier.data.messages import Content, Messages, as_template_kwargs
 from verifier.data.probes import PROBES
 from verifier.data.template import Template
@@ -25,10 +25,6 @@ from verifier.runtime.errors import UserError
 RECORD_FILE = "prompt_format.json"
 
 SLOT = "\x00{}\x00"
-_STOPS = (  # Models stop at these too, where their vocabulary has them.
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
-    *("<|call|>", "<|return|>", "<|tool_response>", "<|observation|>", "<|user|>"),
-)
 
 
 class Piece(NamedTuple):
@@ -56,6 +52,7 @@ class PromptFormat:
         self._bare = Template(tokenizer, self.template)
         Template(tokenizer, self.template, kwargs=self.template_kwargs)  # which checks them
         self.end_of_turn: str = record["end_of_turn"] if "end_of_turn" in record else self._find_end_of_turn()
+        self._endings = Endings(tokenizer, self.end_of_turn)
         self._warned = False
 
     @classmethod
@@ -158,7 +155,10 @@ class PromptFormat:
             roll_out = [Piece(completion)]
         elif isinstance(completion, str):
             skipped = repeated_opening(self._text_of(roll_in, 4), completion)
-            roll_out = [Piece(self._ended(completion[skipped:], self.end_of_turn * finished), skipped=skipped)]
+            text = self._endings.unpad_end(completion[skipped:])
+            if finished and self.end_of_turn:
+                text = text.rstrip() if self._endings.has_stopped(text) else text + self.end_of_turn
+            roll_out = [Piece(text, skipped=skipped)]
         else:
             turns = _turns(self, options, json.dumps(system, default=str))
             roll_out = self._render_turns(turns, self._text_of(roll_in), completion, finished)
@@ -185,8 +185,8 @@ class PromptFormat:
 
     def unrender(self, text: str) -> Messages:
         """The messages of a prompt that this format has rendered, for another to render. One turn only."""
-        stripped = self._strip_special(text)
-        messages, kwargs = self._read_logged(stripped, self._run_options)
+        stripped = strip_special(self._bare, text)
+        messages, kwargs = read_logged(_template(self, self._run_options), stripped)
         messages = messages or [{"role": "user", "content": stripped}]
         if stripped != text and _template(self, self._options(None, kwargs)).apply(messages, reply=True) != text:
             raise UserError("the prompt is not one turn in the policy's chat template, so it cannot be converted")
@@ -213,11 +213,10 @@ class PromptFormat:
             return prompt, [], options
         logged: Messages = []
         if isinstance(prompt, str):
-            unpadded = prompt[self._padding.match(prompt).end() :]  # type: ignore[union-attr]
-            for text in (unpadded, prompt):
+            for text in (self._endings.unpad_start(prompt), prompt):
                 if self.is_rendered(text):
                     return self._bare.bos + text.removeprefix(self._bare.bos), [], options
-            logged, kwargs = self._read_logged(prompt, options)
+            logged, kwargs = read_logged(_template(self, options), prompt)
             if logged:  # Its text holds the tools already.
                 options = self._options(None, json.loads(options)["kwargs"] | kwargs)
             prompt = logged or [{"role": "user", "content": prompt}]
@@ -243,14 +242,6 @@ class PromptFormat:
         content = messages[last]["content"].removesuffix(self.prompt_suffix) + self.prompt_suffix
         return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
 
-    def _read_logged(self, text: str, options: str) -> tuple[Messages, dict[str, Any]]:
-        """RL stacks log rendered prompts less their special tokens. If this is one: its messages, and its kwargs."""
-        for pattern, kwargs in _logged_patterns(self, options):
-            if match := pattern.fullmatch(text):
-                found = match.groupdict().items()
-                return [{"role": role, "content": said} for role, said in found if said or role == "user"], kwargs
-        return [], {}
-
     def _render_turns(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
         if messages[0]["role"] != "assistant":
             raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
@@ -268,37 +259,14 @@ class PromptFormat:
         return pieces
 
     def _last_reply(self, turns: Turns, context: str, message: dict[str, Any], finished: bool) -> str:
-        content = self._ended(message["content"], "")
-        if finished and content.rstrip().endswith(self._stops) and not message.get("tool_calls"):
+        content = self._endings.unpad_end(message["content"])
+        if finished and self._endings.has_stopped(content) and not message.get("tool_calls"):
             content, finished = content.rstrip(), False  # It holds its own end token.
         text, end = turns.reply(context, message | {"content": content}, finished)
         return text + (end or self.end_of_turn) * finished
 
-    def _ended(self, text: str, end: str) -> str:
-        """`text` less its padding, and with `end` unless it has a stop token already."""
-        if self._pad and text.endswith(self._pad):
-            stop = len(text)
-            while text.endswith(self._pad, 0, stop):
-                stop -= len(self._pad)
-            is_the_stop = self._pad in self._stops and not text[:stop].rstrip().endswith(self._stops)
-            text = text[:stop] + self._pad * is_the_stop
-        return text.rstrip() if end and text.rstrip().endswith(self._stops) else text + end
-
     def _text_of(self, roll_in: str | np.ndarray, last_tokens: int = 0) -> str:
         return roll_in if isinstance(roll_in, str) else self.decode(roll_in[-last_tokens:].tolist())
-
-    @cached_property
-    def _pad(self) -> str:
-        return self.tokenizer.pad_token or ""
-
-    @cached_property
-    def _padding(self) -> re.Pattern[str]:
-        return re.compile(f"(?:{re.escape(self._pad)})*")
-
-    @cached_property
-    def _stops(self) -> tuple[str, ...]:
-        known = [token for token in _STOPS if self._added_tokens.fullmatch(token)]
-        return tuple(token for token in (self.end_of_turn, self.tokenizer.eos_token, *known) if token)
 
     @cached_property
     def _added_tokens(self) -> re.Pattern[str]:
@@ -311,13 +279,6 @@ class PromptFormat:
         text = self._bare.apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bare.bos)
         first = self._added_tokens.match(text)
         return tuple(token for token in (self._bare.bos, first and first[0]) if token)
-
-    @cached_property
-    def _special_tokens(self) -> list[str]:
-        return [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
-
-    def _strip_special(self, text: str) -> str:
-        return reduce(lambda text, token: text.replace(token, ""), self._special_tokens, text)
 
     def _find_end_of_turn(self) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
@@ -342,23 +303,6 @@ def _template(prompt_format: PromptFormat, options: str) -> Template:
 @lru_cache(64)
 def _turns(prompt_format: PromptFormat, options: str, system: str) -> Turns:
     return Turns(_template(prompt_format, options), json.loads(system), prompt_format._added_tokens)
-
-
-@lru_cache(64)
-def _logged_patterns(prompt_format: PromptFormat, options: str) -> list[tuple[re.Pattern[str], dict[str, Any]]]:
-    """What a prompt of one turn looks like without its special tokens, with reasoning as set, off and on."""
-    patterns: dict[str, dict[str, Any]] = {}
-    switches: list[dict[str, Any]] = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
-    for switch, roles in product(switches, (["system", "user"], ["user"])):
-        kwargs = json.loads(options).get("kwargs", {}) | switch
-        template = Template(prompt_format.tokenizer, prompt_format.template, kwargs=kwargs)
-        with suppress(UserError):  # Some templates have no system role.
-            text = template.apply([{"role": role, "content": SLOT.format(role)} for role in roles], reply=True)
-            pieces = prompt_format._strip_special(text).split("\x00")
-            if pieces[1::2] == roles and pieces[-1].strip():  # Without a closing marker, any text would match.
-                groups = (f"(?P<{piece}>.*?)" if i % 2 else re.escape(piece) for i, piece in enumerate(pieces))
-                patterns.setdefault(f"(?=.*{re.escape(pieces[-1])}\\Z)" + "".join(groups), switch)
-    return [(re.compile(pattern, re.DOTALL), switch) for pattern, switch in patterns.items()]
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -27,12 +27,12 @@ class Template:
         self.source = source and _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
         if reserved := sorted(_RESERVED & self.kwargs.keys()):
             raise UserError(f"chat_template_kwargs holds the template's variables, and cannot set {reserved[0]!r}")
-        self._forms: dict[Any, tuple[bool, bool]] = {}
+        self._forms: dict[Any, bool] = {}
 
     def apply(self, messages: Messages, reply: bool) -> str:
         """The messages exactly as given, and with `reply` the generation prompt."""
         if not self.source:
-            return self.bos + "\n\n".join(message["content"] or "" for message in messages)
+            return self.bos + "\n\n".join(message["content"] for message in messages)
         options = self.kwargs | {"tools": self.tools, "add_generation_prompt": reply}
         try:
             return self.tokenizer.apply_chat_template(messages, chat_template=self.source, tokenize=False, **options)
@@ -46,7 +46,7 @@ class Template:
             if len(self._forms) > 1024:
                 self._forms.clear()
             form = self._forms[shape] = self._find_form(messages, reply)
-        return self.apply([_in_form(message, *form) for message in messages], reply)
+        return self.apply([_in_form(message, form) for message in messages], reply)
 
     @cached_property
     def bos(self) -> str:
@@ -56,8 +56,13 @@ class Template:
             return bos if self.apply([{"role": "user", "content": "?"}], reply=True).startswith(bos) else ""
         return bos if self.tokenizer.backend_tokenizer.encode("").ids[:1] == [self.tokenizer.bos_token_id] else ""
 
-    def _find_form(self, messages: Messages, reply: bool) -> tuple[bool, bool]:
-        """Marks each text and each call, and finds a form in which all the marks come through."""
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
+
+    def _find_form(self, messages: Messages, reply: bool) -> bool:
+        """Whether arguments must be JSON text for a mark on each text and each call to come through."""
         marked, names = [], {}
         for i, message in enumerate(messages):
             calls = []
@@ -69,9 +74,9 @@ class Template:
             unnamed = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
             marked.append(unnamed | {"content": content, "tool_calls": calls})
         errors = []
-        for form in ((False, False), (True, False), (True, True)):
+        for form in (False, True):
             try:
-                text = self.apply([_in_form(message, *form) for message in marked], reply)
+                text = self.apply([_in_form(message, form) for message in marked], reply)
                 if not (lost := [name for mark, name in names.items() if mark not in text]):
                     return form
                 cause = "the chat template drops" if self.source else "the model has no chat template to write"
@@ -81,15 +86,13 @@ class Template:
         raise errors[0]
 
 
-def _in_form(message: dict[str, Any], json_arguments: bool, null_content: bool) -> dict[str, Any]:
-    """Templates differ in the field that they read reasoning from, and DeepSeek's want calls as its API sends them."""
+def _in_form(message: dict[str, Any], json_arguments: bool) -> dict[str, Any]:
+    """Templates differ in the field that they read reasoning from, and DeepSeek's want arguments as JSON text."""
     formed = {key: value for key, value in message.items() if key != "tool_calls" and key not in REASONING_FIELDS}
     if reasoning := reasoning_of(message):
         formed |= dict.fromkeys(REASONING_FIELDS, reasoning)
     if calls := message.get("tool_calls"):
         formed["tool_calls"] = [_call_in_form(call, json_arguments) for call in calls]
-        if null_content:
-            formed["content"] = message["content"] or None
     return formed
 
 
