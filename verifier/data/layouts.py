@@ -77,7 +77,9 @@ def read_group(row: Row, columns: Columns) -> Group:
     finished = [True] * count
     if columns.finished_key:
         finished = [flag == CORRECT for flag in read_labels(row, columns.require("finished", row), count)]
-    tools, kwargs = (_option(row, columns, role, kind) for role, kind in (("tools", list), ("template_kwargs", dict)))
+    tools, kwargs = (
+        template_option(row, columns, role, kind) for role, kind in (("tools", list), ("template_kwargs", dict))
+    )
     masks = _read_masks(row, columns, completions, flat)
     transcripts = [
         Transcript(prompt, completion, ended, tools=tools, template_kwargs=kwargs, mask=mask)
@@ -174,7 +176,7 @@ def as_mask(cell: Any, length: int) -> np.ndarray:
     return mask.astype(bool)
 
 
-def _option(row: Row, columns: Columns, role: str, kind: type) -> Any:
+def template_option(row: Row, columns: Columns, role: str, kind: type) -> Any:
     """A column for the chat template. Data sets often hold it as JSON text, since its shape differs by row."""
     if not (key := columns.find(role, row)) or not (cell := row[key]):
         return None

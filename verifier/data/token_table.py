@@ -29,7 +29,7 @@ from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(

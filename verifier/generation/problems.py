@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import _option, typed_prompt
+from verifier.data.layouts import template_option, typed_prompt
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
@@ -59,7 +59,10 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
-            tools, kwargs = _option(row, columns, "tools", list), _option(row, columns, "template_kwargs", dict)
+            tools, kwargs = (
+                template_option(row, columns, "tools", list),
+                template_option(row, columns, "template_kwargs", dict),
+            )
             roll_in = prompt_format.render(as_content(prompt), np.empty(0, np.int32), True, tools, kwargs)[0]
             ids = prompt_format.tokenize([roll_in.content])[0].tolist()
             if not len(prompt) or not ids:

@@ -17,6 +17,7 @@ from verifier.data.layouts import COLLECTED, Group, read_group, typed_row
 from verifier.data.outputs import check_not_input
 from verifier.data.readers import Row
 from verifier.data.sources import Source, choose_split, open_splits
+from verifier.data.token_table import CACHE_VERSION
 from verifier.data.writers import check_output_path, write_rows
 from verifier.inference.base import Score
 from verifier.inference.config import ScorerConfig
@@ -170,7 +171,7 @@ def score_file(
     encoder, engine = load_on_every_rank(model_path, config, ranks)
     job, stamp = Job(source, columns, encoder, engine, token_values, token_offsets), source.stamp
     identity = [
-        [stamp, *(getattr(columns, field.name) for field in fields(Columns))],
+        [CACHE_VERSION, stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
         [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type],
         [token_values, token_offsets],
