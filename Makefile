@@ -22,7 +22,16 @@ test: install
 		openrlhf==0.11.2 verl==0.9.1 openpipe-art==0.5.23 arbor-ai==0.2.17
 	$(BIN)/pip install --quiet --constraint constraints.txt aiohttp ray omegaconf codetiming pylatexenc
 
-test-stacks: .venv/stacks
+# ART needs Python 3.12. Only what its trajectories import is installed, and with no such Python its test is skipped.
+.venv/art/installed: | install
+	if python3.12 -c "" 2>/dev/null; then python3.12 -m venv $(@D); \
+	elif command -v micromamba >/dev/null; then micromamba create -qy -p $(abspath $(@D)) -c conda-forge python=3.12 pip; \
+	else exit 0; fi && \
+	$(@D)/bin/pip install --quiet --no-deps openpipe-art==0.5.23 && \
+	$(@D)/bin/pip install --quiet --no-warn-conflicts httpx tokenizers openai==2.54.0 anthropic==2.25.0 numpy orjson tqdm && \
+	touch $@
+
+test-stacks: .venv/stacks .venv/art/installed
 	PYTHONPATH=.venv/stacks $(BIN)/pytest -m stacks
 
 lint: install

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests import launch, makers
+from tests import agent, launch, makers
 from tests.makers import END
 from verifier import Scorer
 from verifier.inference.engine import micro_batches
@@ -176,3 +176,48 @@ def test_a_gpu_gives_the_cpus_values(value_model):
     prompts, completions, _ = zip(*makers.triples(makers.token_rows(0, 6, longest=200)), strict=True)
     cpu, gpu = (Scorer.from_pretrained(value_model, device=d).score(prompts, completions) for d in ("cpu", "cuda"))
     assert gpu == pytest.approx(cpu, abs=0.02)
+
+
+def test_a_step_is_read_at_the_token_that_holds_its_last_character(scorer, plain):
+    encode = makers.tokenizer().encode
+    values = makers.plain_values(plain, encode("<s><user>q<end>\n<assistant>"), encode("é.\n\nbc\n\nd"))
+    # é is two tokens, and the full stop is one with the newline after it.
+    assert scorer.step_values(["q"], [["é.", "bc", "d"]]) == [pytest.approx([values[i] for i in (2, 5, 8)], abs=1e-5)]
+
+
+def test_offsets_give_each_tokens_characters(scorer):
+    (score,) = scorer.details(["q"], ["é.\nb"], offsets=True, token_values=True)
+    assert score.offsets == [(0, 1), (0, 1), (1, 3), (3, 4), (4, 4)]
+    assert len(score.token_values) == 5
+
+
+def test_steps_past_the_length_limit_are_left_out_with_a_warning(value_model):
+    with pytest.warns(UserWarning, match="truncated"):
+        (values,) = Scorer.from_pretrained(value_model, max_length=9, overlong="truncate").step_values(
+            ["q"], [["a", "b"]]
+        )
+    assert len(values) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tools": agent.TOOLS[0]}, "tools must be"),
+        ({"tools": [agent.TOOLS] * 2}, "each of the 1 prompts"),
+        ({"chat_template_kwargs": "{}"}, "must be a dict"),
+        ({"steps": True}, "item 0: steps must be"),
+        ({"offsets": True}, "item 0: offsets count characters"),
+    ],
+)
+def test_options_of_the_wrong_shape_are_refused(scorer, options, message):
+    with pytest.raises(ValueError, match=message):
+        scorer.details(["q"], [[7, 8]], **options)
+
+
+def test_a_scorer_takes_a_prompt_suffix_and_template_options_for_all_calls(tmp_path):
+    scorer = Scorer.from_pretrained(
+        agent.save_model(tmp_path), prompt_suffix=" Now.", chat_template_kwargs=agent.NO_THINKING
+    )
+    expected = agent.value(tmp_path, messages=[{"role": "user", "content": "Roll. Now."}], **agent.NO_THINKING)
+    assert scorer.score(["Roll."], ["Five."]) == pytest.approx([expected], abs=1e-5)
+    assert scorer.adds_to_prompts()

@@ -21,7 +21,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from tests import launch, makers
+from tests import agent, launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
 from verifier.inference.protocol import ScoreRequest
@@ -309,3 +309,37 @@ def test_openrlhfs_route_converts_from_the_policys_template(value_model, scorer,
     job.kill()
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "q"}]
     assert answer["rewards"] == pytest.approx(scorer.score([messages], ["a"]), abs=1e-5)
+
+
+def test_steps_and_offsets_come_over_http(server, scorer):
+    client, solutions = Client(server), [["é.", "bc"], ["d"]]
+    expected = scorer.details(["q"] * 2, solutions, steps=True, offsets=True)
+    for values, score in zip(asyncio.run(client.astep_values(["q"] * 2, solutions)), expected, strict=True):
+        assert values == pytest.approx(score.step_values, abs=1e-5)
+    assert [x.offsets for x in client.details(["q"] * 2, solutions, steps=True, offsets=True)] == [
+        x.offsets for x in expected
+    ]
+    assert not client.adds_to_prompts()
+
+
+def test_tools_and_template_options_come_over_http_for_all_or_for_each(tmp_path):
+    job, url = launch.serve(model_path=agent.save_model(tmp_path))
+    try:
+        score, chats = Client(url).score, ([agent.ASK] * 2, ["Five."] * 2)
+        for_all = score(*chats, tools=agent.TOOLS, chat_template_kwargs=agent.NO_THINKING)
+        for_each = score(*chats, tools=[agent.TOOLS, None], chat_template_kwargs=[None, agent.NO_THINKING])
+    finally:
+        job.kill()
+    tools, options = {"tools": agent.TOOLS}, agent.NO_THINKING
+    expected = [agent.value(tmp_path, **x) for x in (tools | options, tools | options, tools, options)]
+    assert for_all + for_each == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_client_sends_no_field_that_it_does_not_use(server, monkeypatch):
+    """An older server refuses those that it does not know."""
+    sent, send = [], httpx.Client.send
+    monkeypatch.setattr(
+        httpx.Client, "send", lambda self, request, **x: sent.append(request) or send(self, request, **x)
+    )
+    Client(server).token_values(["q"], ["a"], tools=[None], chat_template_kwargs={})
+    assert json.loads(sent[0].content).keys() == {"prompts", "completions", "finished", "token_values"}

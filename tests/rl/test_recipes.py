@@ -15,7 +15,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.data.llm import History
 from torchrl.envs.llm import ChatEnv
 
-from tests import launch, makers
+from tests import agent, launch, makers
 from tests.launch import weights
 from verifier import Client, Scorer
 from verifier.rl.torchrl import VerifierTransform
@@ -75,10 +75,25 @@ def test_the_torchrl_transform_rewards_a_real_environments_steps(value_model):
     )
 
 
+def test_the_torchrl_transform_reads_tool_calls_once_and_sees_a_cut_off_reply(agent_model):
+    text = '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call>'
+    replies = [
+        {"content": "", "tool_calls": [agent.CALL]},
+        {"content": text, "tool_calls": [agent.CALL["function"]]},  # as torchrl parses it
+        {"content": "Five.", "is_complete": False},
+    ]
+    transform = VerifierTransform(agent_model, tools=agent.TOOLS)
+    env = ChatEnv(batch_size=(3,), tokenizer=agent.tokenizer()).append_transform(transform)
+    state = env.reset(TensorDict(query=["q"] * 3, batch_size=3))
+    state["history"].full = History.from_chats([[*agent.ASK, {"role": "assistant", **reply}] for reply in replies])
+    expected = [agent.value(agent_model, x, tools=agent.TOOLS) for x in [text + "<|im_end|>"] * 2 + ["Five."]]
+    assert env.step(state)["next", "reward"].flatten().tolist() == pytest.approx(expected, abs=1e-5)
+
+
 def test_expert_iteration_keeps_the_top_k_and_trains(settings, lm, monkeypatch, capsys):
     given, kept, extend = [], [], ReplayBuffer.extend
 
-    def rewards(self, prompts, completions, finished):
+    def rewards(self, prompts, completions, **_):
         given.append(np.random.default_rng(len(given)).permuted([[0.1, 0.35, 0.6, 0.85]] * 3, axis=1).ravel().tolist())
         return given[-1]
 

@@ -1,18 +1,22 @@
 """Adapters against the stacks' own classes, which `make test-stacks` installs."""
 
 import asyncio
+import json
+import os
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from openai.types.chat.chat_completion import Choice
 
-from tests import makers
+from tests import agent, launch, makers
 from verifier import Scorer
 from verifier.rl.arbor import VerifierBatches
-from verifier.rl.art import VerifierHook
 
+ROOT = Path(__file__).parents[2]
+ART_PYTHON = ROOT / ".venv/art/bin/python"
 PROMPT = [{"role": "user", "content": "q"}]
 
 
@@ -71,15 +75,89 @@ def test_arbors_schema_takes_the_batch(server, expected, bare_import):
     }
 
 
-def test_the_art_hook_sets_each_reward(server, expected):
-    """ART needs Python 3.12, so its trajectory is a stand-in here, around OpenAI's real Choice."""
-    reply = {"role": "assistant", "content": "ab"}
-    trajectories = [
-        SimpleNamespace(
-            messages=lambda: [*PROMPT, reply],
-            messages_and_choices=[*PROMPT, Choice(finish_reason=reason, index=0, message=reply)],
+def test_arbors_batches_are_scored_with_tools_and_template_options(agent_model):
+    (item,) = VerifierBatches(agent_model, tools=agent.TOOLS, chat_template_kwargs=agent.NO_THINKING)(
+        agent.ASK, ["Five."]
+    )
+    assert item["reward"] == pytest.approx(agent.value(agent_model, tools=agent.TOOLS, **agent.NO_THINKING), abs=1e-5)
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("layout", ["trainer", "agent loop"])
+@pytest.mark.parametrize("instructed", [False, True])
+def test_verls_ids_are_scored_as_they_are(agent_model, instructed_model, bare_import, instructed, layout):
+    from omegaconf import OmegaConf
+    from verl import DataProto
+
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+    from verifier.rl.verl import VerifierRewardManager
+
+    model, reply = instructed_model if instructed else agent_model, "<a>6<|im_end|><|im_start|>user\n5<|im_end|>Five"
+    prompt, response = agent.prompt_ids(tools=agent.TOOLS), agent.tokenizer().encode(reply)
+    ones, columns = [1] * (len(prompt) + len(response)), {"raw_prompt": np.array([agent.ASK], object)}
+    if layout == "trainer":
+        rows = {"prompts": [9, 9, *prompt], "responses": [*response, 9], "attention_mask": [0, 0, *ones, 0]}
+    else:
+        rows = {"prompts": [*prompt, 9, 9], "responses": [*response, 9], "attention_mask": [*ones, 0, 0, 0]}
+        columns |= {"prompt_len": np.array([len(prompt)]), "response_len": np.array([len(response)])}
+    data = DataProto.from_dict({name: torch.tensor([row]) for name, row in rows.items()}, columns)
+
+    async def run():
+        config = OmegaConf.create({"reward": {"reward_kwargs": {"verifier": str(model)}}})
+        return await VerifierRewardManager(config, agent.tokenizer()).run_single(data)
+
+    seen = (
+        {"messages": [{"role": "system", "content": "Be brief."}, *agent.ASK]} if instructed else {"tools": agent.TOOLS}
+    )
+    assert asyncio.run(run())["reward_score"] == pytest.approx(agent.value(model, reply, **seen), abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def art_rewards(agent_model):
+    if not (ART_PYTHON.parents[1] / "installed").exists():
+        pytest.skip("needs Python 3.12, in the environment that make test-stacks builds")
+    job, url = launch.serve(model_path=agent_model)
+
+    def run(cases):
+        command, environment = (
+            [ART_PYTHON, ROOT / "tests/rl/art_groups.py", url],
+            os.environ | {"PYTHONPATH": str(ROOT)},
         )
-        for reason in ("stop", "length")
+        done = subprocess.run(
+            command, input=json.dumps(cases), env=environment, stdout=subprocess.PIPE, text=True, check=True
+        )
+        return json.loads(done.stdout)
+
+    yield run
+    job.kill()
+
+
+@pytest.mark.stacks
+def test_arts_trajectories_say_whether_they_were_cut_off(art_rewards, agent_model):
+    forms, chat = ("as_choices", "as_exchange", "as_anthropic"), agent.ASK + agent.REPLY
+    cases = [(form, {"messages": chat, "reason": reason}) for form in forms for reason in ("stop", "length")]
+    assert art_rewards(cases) == pytest.approx(
+        [agent.value(agent_model), agent.value(agent_model, "Five.")] * 3, abs=1e-5
+    )
+
+
+@pytest.mark.stacks
+def test_arts_trajectories_keep_reasoning_tools_and_template_options(art_rewards, agent_model):
+    call = {"id": "1", "type": "function", "function": {"name": "roll", "arguments": '{"sides": 6}'}}
+    chat = [
+        *agent.ASK,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "5"},
+        {"role": "assistant", "content": "Five.", "reasoning": "It fell on 5."},
     ]
-    group = asyncio.run(VerifierHook(server)(SimpleNamespace(trajectories=trajectories)))
-    assert [trajectory.reward for trajectory in group.trajectories] == pytest.approx(expected, abs=1e-5)
+    cases = [(form, {"messages": chat, "tools": agent.TOOLS}) for form in ("as_choices", "as_exchange")]
+    cases.append(("as_exchange", {"messages": agent.ASK + agent.REPLY, "chat_template_kwargs": agent.NO_THINKING}))
+    written = (
+        '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call><|im_end|>\n'
+        "<|im_start|>user\n<tool_response>\n5\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n<think>\nIt fell on 5.\n</think>\n\nFive.<|im_end|>"
+    )
+    expected = [agent.value(agent_model, written, tools=agent.TOOLS)] * 2 + [
+        agent.value(agent_model, **agent.NO_THINKING)
+    ]
+    assert art_rewards(cases) == pytest.approx(expected, abs=1e-5)

@@ -4,9 +4,12 @@ import datasets
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+from transformers.utils import get_json_schema
 from trl import GRPOConfig, GRPOTrainer
 
-from tests import makers
+from tests import agent, makers
 from verifier import Scorer
 from verifier.rl._dense_grpo import generalized_advantages
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
@@ -99,3 +102,59 @@ def test_token_advantages_line_up_with_padded_tokens(trainer, value_model):
 def test_dense_credit_refuses_another_tokenizer(trainer, server, other):
     with pytest.raises(ValueError, match="not the value model's"):
         trainer(DenseGRPOTrainer, makers.tokenizer(**other), verifier=server)
+
+
+def roll(sides: int) -> int:
+    """Roll a die.
+
+    Args:
+        sides: How many it has.
+    """
+    return sides
+
+
+def test_a_trainers_tools_and_template_options_reach_the_verifier(lm, agent_model, tmp_path):
+    quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "chat_template_kwargs": agent.NO_THINKING}
+    settings = GRPOConfig(tmp_path, per_device_train_batch_size=2, num_generations=2, max_completion_length=5, **quiet)
+    problems, given = datasets.Dataset.from_list([{"prompt": agent.ASK}] * 2), []
+
+    class Recorded(VerifierReward):
+        def __call__(self, **arguments):
+            given.extend(super().__call__(**arguments))
+            return given
+
+    grpo = GRPOTrainer(
+        str(lm), Recorded(agent_model), settings, problems, processing_class=agent.tokenizer(), tools=[roll]
+    )
+    batch = grpo._generate_and_score_completions(list(problems))
+    replies = [ids[mask.bool()] for ids, mask in zip(batch["completion_ids"], batch["completion_mask"], strict=True)]
+    assert given == pytest.approx(Scorer.from_pretrained(agent_model).score(batch["prompt_ids"], replies), abs=1e-5)
+
+
+def test_a_pickled_reward_keeps_its_tools_and_template_options(agent_model):
+    reward = VerifierReward(agent_model, agent.tokenizer(), tools=[roll], chat_template_kwargs=agent.NO_THINKING)
+    values = pickle.loads(pickle.dumps(reward))([agent.ASK], [agent.REPLY], [agent.tokenizer().encode("<a>Five.")])
+    expected = agent.value(agent_model, "<a>Five.", tools=[get_json_schema(roll)], **agent.NO_THINKING)
+    assert values == pytest.approx([expected], abs=1e-5)
+
+
+def test_the_verifiers_system_prompt_stands_before_the_policys_ids(instructed_model):
+    values = VerifierReward(instructed_model, agent.tokenizer())(
+        [agent.ASK], [agent.REPLY], [agent.tokenizer().encode("<a>Five.")]
+    )
+    expected = agent.value(instructed_model, "<a>Five.", [{"role": "system", "content": "Be brief."}, *agent.ASK])
+    assert values == pytest.approx([expected], abs=1e-5)
+
+
+def test_a_policy_with_tokens_that_the_verifier_lacks_is_read_as_text(agent_model):
+    (wider := agent.tokenizer()).add_tokens(["Five"])
+    values = VerifierReward(agent_model, wider)([agent.ASK], [agent.REPLY], [wider.encode("Five.<|im_end|>")])
+    assert values == pytest.approx([agent.value(agent_model)], abs=1e-5)
+
+
+def test_a_reply_cut_at_a_lone_sentencepiece_space_has_not_ended(agent_model):
+    backend = Tokenizer(models.WordLevel({"</s>": 0, "▁": 1, "▁Five.": 2}, unk_token="</s>"))
+    backend.decoder = decoders.Metaspace()
+    policy = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    values = VerifierReward(agent_model, policy)([agent.ASK] * 2, [agent.REPLY] * 2, [[2, 0], [2, 1]])
+    assert values == pytest.approx([agent.value(agent_model), agent.value(agent_model, "Five.")], abs=1e-5)

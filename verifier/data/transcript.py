@@ -1,7 +1,7 @@
 """A roll-out as the user gives it, before it is tokenised. `Client` imports this, so it needs no numpy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -10,6 +10,10 @@ from verifier.runtime.errors import UserError
 Items = Sequence[Any]
 """Each item is text, a list of messages or a list of token ids."""
 Finished = bool | Sequence[bool]
+Tools = Sequence[Any] | None
+"""A list of JSON schemas for all items, or such a list (or None) for each."""
+TemplateKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
+"""The chat template's options for all items, or for each."""
 
 
 class Transcript(NamedTuple):
@@ -35,11 +39,39 @@ class Transcript(NamedTuple):
         return self._replace(completion="\n\n".join(steps), step_ends=ends)
 
 
-def as_transcripts(prompts: Items, completions: Items, finished: Finished) -> list[Transcript]:
+def as_transcripts(
+    prompts: Items,
+    completions: Items,
+    finished: Finished,
+    *,
+    tools: Tools = None,
+    chat_template_kwargs: TemplateKwargs = None,
+) -> list[Transcript]:
     if isinstance(prompts, str | dict) or isinstance(completions, str | dict):
         raise UserError("prompts and completions must be lists, with one item for each roll-out")
     flags = [finished] * len(prompts) if isinstance(finished, bool) else finished
     if not len(prompts) == len(completions) == len(flags):
         given = "" if isinstance(finished, bool) else f", with {len(flags)} finished flags"
         raise UserError(f"there are {len(prompts)} prompts and {len(completions)} completions{given}")
-    return list(map(Transcript, prompts, completions, map(bool, flags)))
+    schemas = _for_each(tools, len(prompts), _is_tools, "tools must be a list of JSON schemas")
+    options = _for_each(chat_template_kwargs, len(prompts), _is_options, "chat_template_kwargs must be a dict")
+    return [
+        Transcript(prompt, completion, bool(flag), tools=list(x) if x else None, template_kwargs=dict(y) if y else None)
+        for prompt, completion, flag, x, y in zip(prompts, completions, flags, schemas, options, strict=True)
+    ]
+
+
+def _for_each(given: Any, count: int, is_one: Callable[[Any], bool], rule: str) -> Sequence[Any]:
+    if given is None or is_one(given):
+        return [given] * count
+    if isinstance(given, list | tuple) and len(given) == count and all(x is None or is_one(x) for x in given):
+        return given
+    raise UserError(f"{rule}, or a list with one such (or None) for each of the {count} prompts")
+
+
+def _is_tools(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(tool, dict) for tool in value)
+
+
+def _is_options(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) for name in value)

@@ -18,12 +18,14 @@ from starlette.requests import ClientDisconnect
 
 from verifier.data.example import Example
 from verifier.data.prompt_format import PromptFormat
-from verifier.data.transcript import Transcript, as_transcripts
-from verifier.inference.base import Score
+from verifier.data.transcript import Transcript
+from verifier.inference.base import Extras, Score
 from verifier.inference.config import ServeConfig
 from verifier.inference.engine import default_device, load_engine
+from verifier.inference.extras import encode_for, with_extras
 from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_transcripts
 from verifier.inference.request_batcher import RequestBatcher, count_tokens
+from verifier.inference.scorer import adds_to_prompts
 from verifier.models.folders import find_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, printable
@@ -45,7 +47,7 @@ class Service:
         # One thread does all of torch's work, loading too: a second would start a second team of CPU threads.
         thread = ThreadPoolExecutor(1, "engine")
         self.encoder, engine = thread.submit(load_engine, config.model_path, config, device, config.cache_gib).result()
-        self.weights = engine.weights
+        self.weights, self.adds_to_prompts = engine.weights, adds_to_prompts(self.encoder)
         if engine.device.type == "cpu":
             keep_freed_memory()
         self._requests_in_hand = self._bytes_in_hand = 0
@@ -97,23 +99,23 @@ class Service:
             self._seconds.observe(time.perf_counter() - began)
 
     async def score(
-        self, transcripts: Callable[[], list[Transcript]], count: int, size: int, token_values: bool = False
+        self, transcripts: Callable[[], list[Transcript]], count: int, size: int, extras: Extras
     ) -> list[Score | None]:
         """`transcripts` is called once their `count` is accepted, and off the event loop if the body is large."""
         if count > self.config.max_items:
             raise HTTPException(413, f"{count} roll-outs are more than the limit of {self.config.max_items}")
 
         def encode() -> list[Example | None]:
-            return self.encoder.encode(transcripts())
+            return encode_for(extras, self.encoder, transcripts())
 
         items = encode() if size < _SMALL_BODY else await asyncio.to_thread(encode)
         if (tokens := count_tokens(items)) > self.config.max_request_tokens:
             raise HTTPException(
                 413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
             )
-        scores = await self._batcher.score(items, token_values)
+        scores = await self._batcher.score(items, extras.token_values or extras.steps)
         self._tokens.inc(tokens)
-        return scores
+        return with_extras(extras, items, scores)
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self.authorize(request)
@@ -171,16 +173,20 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/v1/score", openapi_extra=_takes(ScoreRequest), response_model_exclude_unset=True)
     async def score(request: Request) -> ScoreResponse:
-        """Each completion's value at its last token, and on request at every token."""
+        """Each completion's value at its last token, and on request at every token or step."""
         async with service.admitted(request, ScoreRequest) as (body, size):
-            transcripts = partial(as_transcripts, body.prompts, body.completions, body.finished)
-            scores = await service.score(transcripts, len(body.prompts), size, body.token_values)
-            fields = {"values": "value", "probabilities": "probabilities", "token_values": "token_values"}
-            columns: dict[str, Any] = {
-                name: [x and getattr(x, field) for x in scores] for name, field in fields.items()
+            extras = Extras(body.token_values, body.offsets, body.steps)
+            scores = await service.score(body.transcripts, len(body.prompts), size, extras)
+            wanted = {
+                "probabilities": True,
+                "token_values": body.token_values,
+                "offsets": body.offsets,
+                "step_values": body.steps,
             }
-            if not body.token_values:
-                del columns["token_values"]
+            columns: dict[str, Any] = {
+                name: [x and getattr(x, name) for x in scores] for name in wanted if wanted[name]
+            }
+            columns["values"] = [x and x.value for x in scores]
             truncated = [bool(x and x.truncated) for x in scores]
             return ScoreResponse(truncated=truncated, weights=service.weights, **columns)
 
@@ -189,7 +195,7 @@ def make_app(service: Service) -> FastAPI:
         """OpenRLHF's remote reward protocol."""
         async with service.admitted(request, RewardRequest) as (body, size):
             transcripts = partial(reward_transcripts, body, service.encoder.prompt_format, policy_format)
-            scores = await service.score(transcripts, len(body.query), size)
+            scores = await service.score(transcripts, len(body.query), size, Extras())
             if not all(scores):
                 raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
             if any(x and x.truncated for x in scores):
@@ -209,7 +215,12 @@ def make_app(service: Service) -> FastAPI:
         """Answers once the model is loaded, with the weights' fingerprint and the limits in force. It needs no key."""
         limits = {name: value for name, value in asdict(config).items() if name.startswith("max_")}
         limits["max_length"] = service.encoder.max_length
-        return {"status": "ok", "weights": service.weights, "limits": limits}
+        return {
+            "status": "ok",
+            "weights": service.weights,
+            "limits": limits,
+            "adds_to_prompts": service.adds_to_prompts,
+        }
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

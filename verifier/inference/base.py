@@ -6,13 +6,13 @@ import warnings
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from verifier.data.probes import PROBES
-from verifier.data.transcript import Finished, Items
+from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_transcripts
 from verifier.runtime.errors import UserError
 
 
@@ -24,54 +24,182 @@ class Score:
     """Of incorrect, correct and unfinished; only the first two from a model with one label."""
     truncated: bool = False
     token_values: list[float] | None = None
+    offsets: list[tuple[int, int]] | None = None
+    """Each token's start and stop among the characters of a text completion."""
+    step_values: list[float] | None = None
+
+
+class Extras(NamedTuple):
+    """What a call asks for beside the last token's value, under the names that /v1/score takes."""
+
+    token_values: bool = False
+    offsets: bool = False
+    steps: bool = False
 
 
 class Scoring(ABC):
     """`finished` says whether a text completion has ended, and so gets the end-of-turn token. Ids are read as given.
 
+    `tools` and `chat_template_kwargs` go to the chat template: one for all items, or one for each.
     A result is None only where over-long input was to be skipped.
     """
 
     @abstractmethod
-    def details(
-        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
-    ) -> list[Score | None]:
-        """All that is known of each completion, with a flag on those that were truncated."""
+    def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]: ...
 
-    def score(self, prompts: Items, completions: Items, *, finished: Finished = True) -> list[float | None]:
+    def details(
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        token_values: bool = False,
+        offsets: bool = False,
+        steps: bool = False,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> list[Score | None]:
+        """All that is known of each completion. With `steps`, each is given as a list of steps."""
+        transcripts = as_transcripts(
+            prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return self._details(transcripts, Extras(token_values, offsets, steps))
+
+    def score(
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> list[float | None]:
         """Each completion's value at its last token."""
-        return pick("value", self.details(prompts, completions, finished=finished))
+        scores = self.details(
+            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("value", scores)
 
     def token_values(
-        self, prompts: Items, completions: Items, *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[list[float] | None]:
         """The value at each token of each completion."""
-        return pick("token_values", self.details(prompts, completions, finished=finished, token_values=True))
+        scores = self.details(
+            prompts,
+            completions,
+            finished=finished,
+            token_values=True,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return pick("token_values", scores)
+
+    def step_values(
+        self, prompts: Items, solutions: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
+    ) -> list[list[float] | None]:
+        """The value at the end of each step. A solution is a list of steps, which are joined by blank lines."""
+        scores = self.details(prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return pick("step_values", scores)
 
     def probabilities(
-        self, prompts: Items, completions: Items, *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[tuple[float, ...] | None]:
         """Each completion's class probabilities at its last token."""
-        return pick("probabilities", self.details(prompts, completions, finished=finished))
+        scores = self.details(
+            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("probabilities", scores)
 
     async def adetails(
-        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        token_values: bool = False,
+        offsets: bool = False,
+        steps: bool = False,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[Score | None]:
-        call = partial(self.details, prompts, completions, finished=finished, token_values=token_values)
-        return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+        transcripts = as_transcripts(
+            prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        extras = Extras(token_values, offsets, steps)
+        return await asyncio.get_running_loop().run_in_executor(
+            _threads(os.getpid()), self._details, transcripts, extras
+        )
 
-    async def ascore(self, prompts: Items, completions: Items, *, finished: Finished = True) -> list[float | None]:
-        return pick("value", await self.adetails(prompts, completions, finished=finished))
+    async def ascore(
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> list[float | None]:
+        scores = await self.adetails(
+            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("value", scores)
 
     async def atoken_values(
-        self, prompts: Items, completions: Items, *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[list[float] | None]:
-        return pick("token_values", await self.adetails(prompts, completions, finished=finished, token_values=True))
+        scores = await self.adetails(
+            prompts,
+            completions,
+            finished=finished,
+            token_values=True,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return pick("token_values", scores)
+
+    async def astep_values(
+        self, prompts: Items, solutions: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
+    ) -> list[list[float] | None]:
+        scores = await self.adetails(
+            prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("step_values", scores)
 
     async def aprobabilities(
-        self, prompts: Items, completions: Items, *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
     ) -> list[tuple[float, ...] | None]:
-        return pick("probabilities", await self.adetails(prompts, completions, finished=finished))
+        scores = await self.adetails(
+            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("probabilities", scores)
+
+    @abstractmethod
+    def adds_to_prompts(self) -> bool:
+        """Whether the value model expects a system prompt or a prompt suffix, which the policy's prompt ids lack."""
 
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None:

@@ -12,8 +12,8 @@ from typing import Any
 import httpx
 from tokenizers import Tokenizer
 
-from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
-from verifier.inference.base import Score, Scoring
+from verifier.data.transcript import Transcript
+from verifier.inference.base import Extras, Score, Scoring
 from verifier.runtime.errors import RunError, UserError
 
 _ITEMS_A_REQUEST = 256
@@ -47,35 +47,28 @@ class Client(Scoring):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_failed_at": dict.fromkeys(self._urls, -_REST)}
 
-    def details(
-        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
-    ) -> list[Score | None]:
-        transcripts = as_transcripts(prompts, completions, finished)
+    def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
         starts = range(0, len(transcripts), _ITEMS_A_REQUEST)
-        return [x for i in starts for x in self._score(transcripts[i : i + _ITEMS_A_REQUEST], i, token_values)]
+        return [x for i in starts for x in self._score(transcripts[i : i + _ITEMS_A_REQUEST], i, extras)]
+
+    def adds_to_prompts(self) -> bool:
+        return self._call("/health").get("adds_to_prompts", True)  # An older server does not say, and may.
 
     def tokenizer(self) -> Tokenizer | None:
         content = self._call("/v1/tokenizer")
         return content and Tokenizer.from_str(json.dumps(content))
 
-    def _score(self, transcripts: list[Transcript], offset: int, token_values: bool) -> list[Score | None]:
-        body = {
-            "prompts": [item.prompt for item in transcripts],
-            "completions": [item.completion for item in transcripts],
-            "finished": [item.finished for item in transcripts],
-        }
+    def _score(self, transcripts: list[Transcript], offset: int, extras: Extras) -> list[Score | None]:
         try:
-            answer = self._call("/v1/score", json.dumps(body | {"token_values": token_values}, default=_as_list))
+            answer = self._call("/v1/score", json.dumps(_body(transcripts, extras), default=_as_list))
         except UserError as error:
             if isinstance(error, _TooLarge) and (half := len(transcripts) // 2):
-                return self._score(transcripts[:half], offset, token_values) + self._score(
-                    transcripts[half:], offset + half, token_values
+                return self._score(transcripts[:half], offset, extras) + self._score(
+                    transcripts[half:], offset + half, extras
                 )
             raise UserError(f"counting from item {offset}: {error}" if offset else str(error)) from None
         try:
-            tokens: Any = answer["token_values"] if token_values else [None] * len(transcripts)
-            rows = zip(transcripts, answer["values"], answer["probabilities"], answer["truncated"], tokens, strict=True)
-            return [None if value is None else Score(value, tuple(classes), *rest) for _, value, classes, *rest in rows]
+            return _scores(answer, len(transcripts), extras)
         except (KeyError, TypeError, ValueError) as error:
             raise RunError(f"the answer is not a verifier server's: {str(answer)[:200]}") from error
 
@@ -124,6 +117,32 @@ class Client(Scoring):
                 stacklevel=2,
             )
         self._weights = weights
+
+
+def _body(transcripts: list[Transcript], extras: Extras) -> dict[str, Any]:
+    """Only the fields that are in use, as an older server refuses those that it does not know."""
+    body: dict[str, Any] = {
+        "prompts": [item.prompt for item in transcripts],
+        "completions": [item.completion for item in transcripts],
+        "finished": [item.finished for item in transcripts],
+    }
+    tools, options = [item.tools for item in transcripts], [item.template_kwargs for item in transcripts]
+    for name, column in (("tools", tools), ("chat_template_kwargs", options)):
+        if any(column):
+            body[name] = column[0] if len({repr(x) for x in column}) == 1 else column
+    return body | {name: True for name, wanted in extras._asdict().items() if wanted}
+
+
+def _scores(answer: Any, count: int, extras: Extras) -> list[Score | None]:
+    columns = [answer[name] for name in ("values", "probabilities", "truncated")]
+    for name, wanted in zip(("token_values", "offsets", "step_values"), extras, strict=True):
+        columns.append(answer[name] if wanted else [None] * count)
+    return [
+        None
+        if value is None
+        else Score(value, tuple(classes), cut, tokens, offsets and list(map(tuple, offsets)), steps)
+        for _, value, classes, cut, tokens, offsets, steps in zip(range(count), *columns, strict=True)
+    ]
 
 
 def _weights_at(url: str) -> str | None:

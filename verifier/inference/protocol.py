@@ -12,6 +12,7 @@ from verifier.runtime.errors import UserError
 _T = TypeVar("_T")
 _List = Annotated[list[_T], Field(fail_fast=True)]  # Else a long list of the wrong type makes millions of errors.
 Item = str | _List[int] | _List[dict[str, Any]] | dict[str, Any]
+_Schemas = _List[dict[str, Any]]
 Weights = Annotated[str | None, Field(description="The fingerprint of the weights that gave this answer.")]
 _TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")
 
@@ -20,9 +21,24 @@ class ScoreRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     prompts: _List[Item] = Field(description="Each is text, messages or token ids.")
-    completions: _List[Item] = Field(description="One for each prompt.")
+    completions: _List[Item | _List[str]] = Field(description="One for each prompt.")
     finished: bool | _List[bool] = Field(True, description="Whether a text completion has ended.")
     token_values: bool = Field(False, description="Also return a value for each completion token.")
+    offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")
+    steps: bool = Field(False, description="Each completion is a list of steps. Also return a value for each step.")
+    tools: _Schemas | _List[_Schemas | None] | None = Field(None, description="JSON schemas, for all or for each.")
+    chat_template_kwargs: dict[str, Any] | _List[dict[str, Any] | None] | None = Field(
+        None, description="For all items, or for each."
+    )
+
+    def transcripts(self) -> list[Transcript]:
+        return as_transcripts(
+            self.prompts,
+            self.completions,
+            self.finished,
+            tools=self.tools,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
 
 
 class ScoreResponse(BaseModel):
@@ -30,6 +46,8 @@ class ScoreResponse(BaseModel):
     probabilities: list[list[float] | None] = Field(description="Of incorrect, correct and unfinished.")
     truncated: list[bool]
     token_values: list[list[float] | None] | None = None
+    offsets: list[list[tuple[int, int]] | None] | None = None
+    step_values: list[list[float] | None] | None = None
     weights: Weights = None
 
 

@@ -1,15 +1,19 @@
 """`Scorer`: a value model in this process."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
 from verifier.data.encoder import Encoder
-from verifier.data.transcript import Finished, Items, as_transcripts
-from verifier.inference.base import Score, Scoring
+from verifier.data.transcript import Transcript
+from verifier.inference.base import Extras, Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.engine import Engine, default_device, load_engine
+from verifier.inference.extras import encode_for, with_extras
 from verifier.runtime.errors import UserError
 
 
@@ -33,6 +37,8 @@ class Scorer(Scoring):
         precision: Precision = "auto",
         micro_batch_tokens: int | None = None,
         cache_gib: float = 1.0,
+        prompt_suffix: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> "Scorer":
         """Load a model folder, a hub name, or a run folder's best checkpoint.
 
@@ -40,6 +46,11 @@ class Scorer(Scoring):
         """
         if not cache_gib >= 0:
             raise UserError("cache_gib must not be negative")
+        given: dict[str, Any] = {} if prompt_suffix is None else {"prompt_suffix": prompt_suffix}
+        if chat_template_kwargs is not None:
+            if not isinstance(chat_template_kwargs, Mapping):
+                raise UserError("chat_template_kwargs must be a dict")
+            given["chat_template_kwargs"] = json.dumps(dict(chat_template_kwargs))
         config = ScorerConfig(
             tokenizer_path=str(tokenizer_path) if tokenizer_path else None,
             max_length=max_length,
@@ -47,13 +58,21 @@ class Scorer(Scoring):
             calibrated=calibrated,
             precision=precision,
             micro_batch_tokens=micro_batch_tokens,
+            **given,
         )
         return cls(*load_engine(path, config, torch.device(device or default_device()), cache_gib))
 
-    def details(
-        self, prompts: Items, completions: Items, *, finished: Finished = True, token_values: bool = False
-    ) -> list[Score | None]:
-        return self._engine.run(self._encoder.encode(as_transcripts(prompts, completions, finished)), token_values)
+    def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
+        examples = encode_for(extras, self._encoder, transcripts)
+        return with_extras(extras, examples, self._engine.run(examples, extras.token_values or extras.steps))
+
+    def adds_to_prompts(self) -> bool:
+        return adds_to_prompts(self._encoder)
 
     def tokenizer(self) -> Tokenizer | None:
         return self._encoder.tokenizer
+
+
+def adds_to_prompts(encoder: Encoder) -> bool:
+    record = encoder.prompt_format.record if encoder.prompt_format else {}
+    return record.get("system_prompt") is not None or bool(record.get("prompt_suffix"))

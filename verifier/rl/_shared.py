@@ -1,4 +1,4 @@
-"""What the adapters share. They hand over text and messages, so the policy may have any tokenizer."""
+"""What the adapters share."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,13 +27,16 @@ def rewards(values: Sequence[Any]) -> list[Any]:
 
 
 def has_ended(ids: Sequence[int], tokenizer: Any) -> bool:
-    """Stacks strip special tokens from the text, so only the ids show whether a reply was cut off."""
-    return len(ids) > 0 and not tokenizer.decode([int(ids[-1])], skip_special_tokens=True)
+    """Stacks strip special tokens from the text, so only the ids show whether a reply ended in one or was cut off."""
+    last = [int(token) for token in ids[-1:]]
+    return tokenizer.decode(last, skip_special_tokens=True) != tokenizer.decode(last, skip_special_tokens=False)
 
 
-def split_chat(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The prompt, and all from the assistant's first message on."""
-    first = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), 0)
-    if not first:
-        raise UserError("a chat to be scored needs a prompt and then an assistant message")
-    return list(messages[:first]), list(messages[first:])
+def shares_tokenizer(scoring: Scoring, tokenizer: Any) -> bool:
+    """Whether the value model knows every id that a policy with this tokenizer may write, and by the same meaning."""
+    try:
+        scoring.check_tokenizer(tokenizer)
+    except UserError:
+        return False
+    own = scoring.tokenizer()
+    return own is not None and tokenizer.get_vocab().keys() - own.get_vocab().keys() <= {tokenizer.pad_token}

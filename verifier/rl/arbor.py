@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from verifier.data.transcript import Finished
+from verifier.data.transcript import Finished, TemplateKwargs, Tools
 from verifier.rl._shared import Verifier, connect, rewards
 
 
 class VerifierBatches:
-    def __init__(self, verifier: Verifier) -> None:
-        self._scoring = connect(verifier)
+    def __init__(self, verifier: Verifier, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None) -> None:
+        self._scoring, self._tools, self._options = connect(verifier), tools, chat_template_kwargs
 
     def __call__(
         self, messages: list[Any], completions: Sequence[Any], finished: Finished = True
@@ -18,7 +18,10 @@ class VerifierBatches:
         replies = [
             {"role": "assistant", "content": reply} if isinstance(reply, str) else reply for reply in completions
         ]
-        values = rewards(self._scoring.score([messages] * len(replies), replies, finished=finished))
+        values = self._scoring.score(
+            [messages] * len(replies), replies, finished=finished, tools=self._tools, chat_template_kwargs=self._options
+        )
         return [
-            {"messages": messages, "completion": x, "reward": value} for x, value in zip(replies, values, strict=True)
+            {"messages": messages, "completion": x, "reward": value}
+            for x, value in zip(replies, rewards(values), strict=True)
         ]

@@ -1,21 +1,59 @@
 """The verifier as a group hook for ART."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from verifier.rl._shared import Verifier, connect, rewards, split_chat
+from verifier.data.chats import split_chat
+from verifier.data.transcript import Tools, Transcript
+from verifier.rl._shared import Verifier, connect, rewards
 
 
 class VerifierHook:
-    """For `gather_trajectory_groups(..., after_each=...)`. It sets each trajectory's reward."""
+    """For `gather_trajectory_groups(..., after_each=...)`. It sets each trajectory's reward.
 
-    def __init__(self, verifier: Verifier) -> None:
-        self._scoring = connect(verifier)
+    `tools` and `chat_template_kwargs` fill in what a trajectory does not record.
+    """
+
+    def __init__(
+        self, verifier: Verifier, *, tools: Tools = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._scoring, self._tools, self._options = connect(verifier), tools, dict(chat_template_kwargs or {})
 
     async def __call__(self, group: Any) -> Any:
-        chats = [split_chat(trajectory.messages()) for trajectory in group.trajectories]
-        last_turns = [trajectory.messages_and_choices[-1:] for trajectory in group.trajectories]
-        finished = [not any(getattr(turn, "finish_reason", None) == "length" for turn in last) for last in last_turns]
-        values = await self._scoring.ascore([chat[0] for chat in chats], [chat[1] for chat in chats], finished=finished)
+        items = [_from_exchanges(x) if getattr(x, "exchanges", None) else _from_choices(x) for x in group.trajectories]
+        values = await self._scoring.ascore(
+            [item.prompt for item in items],
+            [item.completion for item in items],
+            finished=[item.finished for item in items],
+            tools=[item.tools or self._tools for item in items],
+            chat_template_kwargs=[self._options | (item.template_kwargs or {}) for item in items],
+        )
         for trajectory, value in zip(group.trajectories, rewards(values), strict=True):
             trajectory.reward = value
         return group
+
+
+def _from_choices(trajectory: Any) -> Transcript:
+    """`trajectory.messages()` would drop a choice's reasoning."""
+    turns = trajectory.messages_and_choices
+    messages = [{"content": ""} | (turn if isinstance(turn, dict) else turn.message.to_dict()) for turn in turns]
+    prompt, completion = split_chat(messages)
+    return Transcript(prompt, completion, not _was_cut_off(turns[-1]), tools=getattr(trajectory, "tools", None))
+
+
+def _from_exchanges(trajectory: Any) -> Transcript:
+    history = trajectory.history().as_chat_completions_history()
+    prompt, completion = split_chat([{"content": ""} | message for message in history.messages])
+    source = history.message_sources[-1]
+    reply = source and source.exchange.response
+    if hasattr(reply, "choices"):
+        reply = next((choice for choice in reply.choices if choice.index == source.choice_index), None)
+    return Transcript(
+        prompt, completion, not _was_cut_off(reply), tools=history.tools, template_kwargs=history.chat_template_kwargs
+    )
+
+
+def _was_cut_off(reply: Any) -> bool:
+    """In the words of Chat Completions, of Anthropic's Messages and of OpenAI's Responses."""
+    signs = {"finish_reason": "length", "stop_reason": "max_tokens", "status": "incomplete"}
+    return any(getattr(reply, field, None) == sign for field, sign in signs.items())

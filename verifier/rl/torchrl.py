@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from verifier.rl._shared import Verifier, connect, rewards, split_chat
+from verifier.data.chats import split_chat
+from verifier.data.transcript import TemplateKwargs, Tools
+from verifier.rl._shared import Verifier, connect, rewards
 from verifier.runtime.errors import require_extra
 
 require_extra("torchrl")
@@ -16,14 +18,18 @@ from torchrl.envs import Transform  # noqa: E402
 class VerifierTransform(Transform):
     """Reads `("history", "full")`, and `finished` if the policy sets it. Writes `reward`, of shape (*batch, 1, 1)."""
 
-    def __init__(self, verifier: Verifier) -> None:
+    def __init__(self, verifier: Verifier, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None) -> None:
         super().__init__(in_keys=[("history", "full")], out_keys=["reward"])
-        self._scoring = connect(verifier)
+        self._scoring, self._tools, self._options = connect(verifier), tools, chat_template_kwargs
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        prompts, completions = zip(*map(split_chat, _chats(tensordict["history", "full"])), strict=True)
+        histories = _histories(tensordict["history", "full"])
+        prompts, completions = zip(*(split_chat(list(map(_message, turns))) for turns in histories), strict=True)
         flags = tensordict.get("finished", None)
-        values = self._scoring.score(prompts, completions, finished=True if flags is None else flags.flatten().tolist())
+        finished = [bool(turns[-1].is_complete) for turns in histories] if flags is None else flags.flatten().tolist()
+        values = self._scoring.score(
+            prompts, completions, finished=finished, tools=self._tools, chat_template_kwargs=self._options
+        )
         reward = torch.tensor(rewards(values), device=next_tensordict.device)
         return next_tensordict.set("reward", reward.view(*next_tensordict.batch_size, 1, 1))
 
@@ -32,7 +38,14 @@ class VerifierTransform(Transform):
         return reward_spec
 
 
-def _chats(history: Any) -> list[list[dict[str, Any]]]:
-    if history.ndim > 1:
-        return [chat for part in history.unbind(0) for chat in _chats(part)]
-    return [[{"role": turn.role, "content": turn.content} for turn in history.unbind(0)]]
+def _histories(history: Any) -> list[Any]:
+    """Each chat's turns."""
+    return [x for part in history.unbind(0) for x in _histories(part)] if history.ndim > 1 else [history.unbind(0)]
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    """A turn that torchrl parsed from text holds its tool calls and responses in its content too."""
+    message = {"role": turn.role, "content": turn.content or "\n".join(turn.tool_responses or ())}
+    if turn.tool_calls and "<tool_call>" not in message["content"]:
+        message["tool_calls"] = [x if "function" in x else {"type": "function", "function": x} for x in turn.tool_calls]
+    return message

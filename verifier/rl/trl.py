@@ -1,31 +1,74 @@
 """The verifier as a reward function for TRL."""
 
 import warnings
-from functools import cached_property
+from collections.abc import Mapping
+from functools import cached_property, partial
 from typing import Any
 
-from verifier.rl._shared import Verifier, connect, has_ended, rewards
+from verifier.data.transcript import Tools
+from verifier.rl._shared import Verifier, connect, has_ended, rewards, shares_tokenizer
 from verifier.runtime.errors import require_extra
 
 
 class VerifierReward:
-    """For `GRPOTrainer(reward_funcs=...)`. Give the policy's `tokenizer` if it is not the verifier's."""
+    """For `GRPOTrainer(reward_funcs=...)`.
+
+    The policy's `tokenizer`, `tools` and `chat_template_kwargs` are read from the trainer that calls it. Give them
+    where it runs apart from its trainer.
+    """
 
     __name__ = "verifier"  # TRL logs it under this.
 
-    def __init__(self, verifier: Verifier, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        verifier: Verifier,
+        tokenizer: Any = None,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self._source, self._tokenizer = verifier, tokenizer
+        self._tools, self._options = _schemas(tools), dict(chat_template_kwargs or {})
         self._scoring = connect(verifier)
+        self._shared: dict[Any, bool] = {}  # by the policy's tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, self._tokenizer)
+        make = partial(type(self), tools=self._tools, chat_template_kwargs=self._options)
+        return make, (self._source, self._tokenizer)
 
     def __call__(
         self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None = None, **_: Any
     ) -> list[float]:
-        tokenizer = completion_ids and (self._tokenizer or self._own_tokenizer_if_it_fits(completions, completion_ids))
+        trainer = getattr(_.get("log_metric"), "__self__", None)  # TRL passes no trainer, but one of its methods.
+        policy = self._tokenizer or getattr(trainer, "processing_class", None)
+        policy = getattr(policy, "tokenizer", policy)  # a multimodal processor's
+        tokenizer = completion_ids and (policy or self._own_tokenizer_if_it_fits(completions, completion_ids))
         finished = [has_ended(ids, tokenizer) for ids in completion_ids or ()] if tokenizer else True
-        return rewards(self._scoring.score(prompts, completions, finished=finished))
+
+        tools, options = [self._tools] * len(prompts), self._options
+        if not any(isinstance(prompt, str) for prompt in prompts):  # TRL applies its template to messages only.
+            tools = [seen or self._tools for seen in _trainers_tools(trainer, len(prompts))]
+            options = options | (getattr(trainer, "chat_template_kwargs", None) or {})
+            if completion_ids and tokenizer and (not policy or self._is_shared(policy)):
+                completions = completion_ids
+                template = getattr(trainer, "chat_template", None)
+                if policy and (template or policy.chat_template) and not self._adds_to_prompts:
+                    render = partial(policy.apply_chat_template, chat_template=template, add_generation_prompt=True)
+                    seen = [
+                        render(x, tools=y, return_dict=False, **options) for x, y in zip(prompts, tools, strict=True)
+                    ]
+                    return rewards(self._scoring.score(seen, completions))
+        values = self._scoring.score(prompts, completions, finished=finished, tools=tools, chat_template_kwargs=options)
+        return rewards(values)
+
+    def _is_shared(self, tokenizer: Any) -> bool:
+        if tokenizer not in self._shared:
+            self._shared[tokenizer] = shares_tokenizer(self._scoring, tokenizer)
+        return self._shared[tokenizer]
+
+    @cached_property
+    def _adds_to_prompts(self) -> bool:
+        return self._scoring.adds_to_prompts()
 
     @cached_property
     def _own_tokenizer(self) -> Any:
@@ -42,6 +85,23 @@ class VerifierReward:
             stacklevel=3,
         )
         return None
+
+
+def _trainers_tools(trainer: Any, count: int) -> list[Any]:
+    """Each roll-out's. With several environments, a prompt shows only its own environment's tools."""
+    if names := getattr(trainer, "_batch_environments", None):
+        schemas = {name: _schemas(trainer._env_tools[name]) for name in set(names)}
+        return [schemas[name] for name in names]
+    return [_schemas(getattr(trainer, "tools", None))] * count
+
+
+def _schemas(tools: Tools) -> list[Any] | None:
+    """TRL's tools are functions."""
+    if not any(map(callable, tools or ())):
+        return list(tools) if tools else None
+    from transformers.utils import get_json_schema  # The reward alone needs no transformers.
+
+    return [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
 
 
 def __getattr__(name: str) -> Any:
