@@ -21,7 +21,7 @@ def encode_for(extras: Extras, encoder: Encoder, transcripts: list[Transcript]) 
 
 def with_extras(extras: Extras, examples: list[Example | None], scores: list[Score | None]) -> list[Score | None]:
     """For steps, `scores` must hold token values."""
-    return [x and score and _with_extras(extras, x, score) for x, score in zip(examples, scores, strict=True)]
+    return [_with_extras(extras, x, score) if x and score else None for x, score in zip(examples, scores, strict=True)]
 
 
 def _with_extras(extras: Extras, example: Example, score: Score) -> Score:
