@@ -31,3 +31,8 @@ def prompt_ids(messages=ASK, **options):
 def value(model, reply="Five.<|im_end|>", messages=ASK, **options):
     """On the ids that the policy saw and wrote."""
     return Scorer.from_pretrained(model).score([prompt_ids(messages, **options)], [tokenizer().encode(reply)])[0]
+
+
+def chat_value(model, completion=REPLY, **options):
+    """On messages, for an adapter whose job is to hand them over whole."""
+    return Scorer.from_pretrained(model).score([ASK], [completion], **options)[0]

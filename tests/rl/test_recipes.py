@@ -82,11 +82,14 @@ def test_the_torchrl_transform_reads_tool_calls_once_and_sees_a_cut_off_reply(ag
         {"content": text, "tool_calls": [agent.CALL["function"]]},  # as torchrl parses it
         {"content": "Five.", "is_complete": False},
     ]
-    transform = VerifierTransform(agent_model, tools=agent.TOOLS)
+    transform = VerifierTransform(agent_model, tools=agent.TOOLS, chat_template_kwargs=agent.NO_THINKING)
     env = ChatEnv(batch_size=(3,), tokenizer=agent.tokenizer()).append_transform(transform)
     state = env.reset(TensorDict(query=["q"] * 3, batch_size=3))
     state["history"].full = History.from_chats([[*agent.ASK, {"role": "assistant", **reply}] for reply in replies])
-    expected = [agent.value(agent_model, x, tools=agent.TOOLS) for x in [text + "<|im_end|>"] * 2 + ["Five."]]
+    expected = [
+        agent.value(agent_model, x, tools=agent.TOOLS, **agent.NO_THINKING)
+        for x in [text + "<|im_end|>"] * 2 + ["Five."]
+    ]
     assert env.step(state)["next", "reward"].flatten().tolist() == pytest.approx(expected, abs=1e-5)
 
 

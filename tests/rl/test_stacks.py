@@ -137,7 +137,7 @@ def test_arts_trajectories_say_whether_they_were_cut_off(art_rewards, agent_mode
     forms, chat = ("as_choices", "as_exchange", "as_anthropic"), agent.ASK + agent.REPLY
     cases = [(form, {"messages": chat, "reason": reason}) for form in forms for reason in ("stop", "length")]
     assert art_rewards(cases) == pytest.approx(
-        [agent.value(agent_model), agent.value(agent_model, "Five.")] * 3, abs=1e-5
+        [agent.chat_value(agent_model), agent.chat_value(agent_model, finished=False)] * 3, abs=1e-5
     )
 
 
@@ -152,12 +152,7 @@ def test_arts_trajectories_keep_reasoning_tools_and_template_options(art_rewards
     ]
     cases = [(form, {"messages": chat, "tools": agent.TOOLS}) for form in ("as_choices", "as_exchange")]
     cases.append(("as_exchange", {"messages": agent.ASK + agent.REPLY, "chat_template_kwargs": agent.NO_THINKING}))
-    written = (
-        '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n5\n</tool_response><|im_end|>\n"
-        "<|im_start|>assistant\n<think>\nIt fell on 5.\n</think>\n\nFive.<|im_end|>"
-    )
-    expected = [agent.value(agent_model, written, tools=agent.TOOLS)] * 2 + [
+    expected = [agent.chat_value(agent_model, chat[1:], tools=agent.TOOLS)] * 2 + [
         agent.value(agent_model, **agent.NO_THINKING)
     ]
     assert art_rewards(cases) == pytest.approx(expected, abs=1e-5)

@@ -149,7 +149,7 @@ def test_the_verifiers_system_prompt_stands_before_the_policys_ids(instructed_mo
 def test_a_policy_with_tokens_that_the_verifier_lacks_is_read_as_text(agent_model):
     (wider := agent.tokenizer()).add_tokens(["Five"])
     values = VerifierReward(agent_model, wider)([agent.ASK], [agent.REPLY], [wider.encode("Five.<|im_end|>")])
-    assert values == pytest.approx([agent.value(agent_model)], abs=1e-5)
+    assert values == pytest.approx([agent.chat_value(agent_model)], abs=1e-5)
 
 
 def test_a_reply_cut_at_a_lone_sentencepiece_space_has_not_ended(agent_model):
@@ -157,4 +157,6 @@ def test_a_reply_cut_at_a_lone_sentencepiece_space_has_not_ended(agent_model):
     backend.decoder = decoders.Metaspace()
     policy = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     values = VerifierReward(agent_model, policy)([agent.ASK] * 2, [agent.REPLY] * 2, [[2, 0], [2, 1]])
-    assert values == pytest.approx([agent.value(agent_model), agent.value(agent_model, "Five.")], abs=1e-5)
+    assert values == pytest.approx(
+        [agent.chat_value(agent_model), agent.chat_value(agent_model, finished=False)], abs=1e-5
+    )
