@@ -25,7 +25,7 @@ class VerifierHook:
             [item.prompt for item in items],
             [item.completion for item in items],
             finished=[item.finished for item in items],
-            tools=[item.tools or self._tools for item in items],
+            tools=[_type_first(item.tools) or self._tools for item in items],
             chat_template_kwargs=[self._options | (item.template_kwargs or {}) for item in items],
         )
         for trajectory, value in zip(group.trajectories, rewards(values), strict=True):
@@ -51,6 +51,11 @@ def _from_exchanges(trajectory: Any) -> Transcript:
     return Transcript(
         prompt, completion, not _was_cut_off(reply), tools=history.tools, template_kwargs=history.chat_template_kwargs
     )
+
+
+def _type_first(tools: Tools) -> list[Any]:
+    """ART moves a schema's `type` to the end, while the server wrote it first in the policy's prompt."""
+    return [{"type": "function"} | tool for tool in tools or ()]
 
 
 def _was_cut_off(reply: Any) -> bool:
