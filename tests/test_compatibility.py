@@ -40,6 +40,7 @@ def defaults(name, monkeypatch):
 )
 def test_the_python_api_keeps_its_arguments(path, bare_import):
     if "verl" in path:
+        importlib.import_module("verl")
         bare_import("verl.experimental.reward_loop.reward_manager.base")
     now, released = parameters(path), SURFACE["python"][path]
     assert now[: len(released)] == released

@@ -56,7 +56,7 @@ def test_a_small_demo_and_then_the_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "UNSEEN", 20)
     launch.command("demo")
     said = capsys.readouterr().out
-    assert all(words in said for words in ("AUROC by position", "A random pick", "N = 8", "plain majority vote"))
+    assert all(words in said for words in ("AUROC by position", "random pick", "N = 8", "plain majority vote"))
     assert "160 roll-outs of 20 problems" in Path("runs/demo-0/report.html").read_text()
 
     scoring, serving = ROOT / "docs/scoring.md", ROOT / "docs/serving.md"

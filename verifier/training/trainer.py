@@ -18,7 +18,7 @@ from verifier.data.dataset import RollOuts, load_roll_outs
 from verifier.data.encoder import Encoder
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.token_table import token_table_of
-from verifier.data.transcript import Finished, Items, as_transcripts
+from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
 from verifier.models.folders import find_model, hold_checkpoint
@@ -89,21 +89,43 @@ class Trainer:
             return cls(model, load_prompt_format(config, base), objective, config, Ranks(0, 1, device))
 
     def step(
-        self, prompts: Items, completions: Items, labels: Sequence[Any], *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        labels: Sequence[Any],
+        *,
+        finished: Finished = True,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
     ) -> dict[str, float]:
         """Make one update on these roll-outs, and return its line of metrics.jsonl."""
         began = time.perf_counter()
-        data = self._read(prompts, completions, labels, finished)
+        data = self._read(
+            as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs),
+            labels,
+        )
         items = self.objectives[0].items(data.sampler_index)
         if not len(items):
             raise UserError("pairs need a prompt with both a correct and a failed roll-out, and there is none")
         return self.update(self.collator(data).batch(items), began)
 
     def evaluate(
-        self, prompts: Items, completions: Items, labels: Sequence[Any], *, finished: Finished = True
+        self,
+        prompts: Items,
+        completions: Items,
+        labels: Sequence[Any],
+        *,
+        finished: Finished = True,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
     ) -> dict[str, float]:
         """The `val/` metrics on these roll-outs."""
-        return self.validate(self._read(prompts, completions, labels, finished))
+        return self.validate(
+            self._read(
+                as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs),
+                labels,
+            )
+        )
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
@@ -187,8 +209,7 @@ class Trainer:
         gathered = ((unwrapped_name(name), full_tensor(weight)) for name, weight in self.model.state_dict().items())
         return merged({name: weight.cpu() for name, weight in gathered if self.ranks.first})
 
-    def _read(self, prompts: Items, completions: Items, labels: Sequence[Any], finished: Finished) -> RollOuts:
-        transcripts = as_transcripts(prompts, completions, finished)
+    def _read(self, transcripts: list[Transcript], labels: Sequence[Any]) -> RollOuts:
         if isinstance(labels, str) or len(labels) != len(transcripts):
             raise UserError(f"there are {len(transcripts)} roll-outs, and labels must be a list of as many")
         labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
