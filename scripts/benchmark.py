@@ -31,6 +31,7 @@ Workload = Literal[
     "paper-8",
     "turns-4",
     "turns-8",
+    "qwen3.5",
     "rl",
     "unshared",
     "search",
@@ -84,6 +85,13 @@ def main(config: Config, scratch: Path) -> None:
         elif name.startswith("turns"):
             size, data = int(name.removeprefix("turns-")), made(name, workloads.turn_rows(12, 512 // shrink), "task")
             race_training(f"episodes of 8 turns, a row each, small groups of {size}", backbone, data, 16, size, track)
+        elif name == "qwen3.5":
+            heads = dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], shape["num_attention_heads"])
+            hybrid = workloads.save_backbone(scratch / name, shape | workloads.QWEN3_5 | heads)
+            groups = made("groups", workloads.rl_rows(16, 1024 // shrink, size=8, prompt=3))
+            race_training("Qwen3.5, groups of 8", hybrid, groups, 16, 8, track, alone_only=True)
+            paper = made("paper", workloads.paper_rows(12, shrink))
+            race_training("Qwen3.5, the paper's shape", hybrid, paper, 16, 4, track, alone_only=True)
         elif name == "rl":
             race_scoring("RL groups of 16", backbone, made(name, workloads.rl_rows(16, 1024 // shrink)), 64, 16, track)
         elif name == "unshared":

@@ -42,7 +42,10 @@ class Track:
         return 1e-5 if self.precision == "fp32" else 0.03
 
 
-def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
+def race_training(
+    title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track, alone_only: bool = False
+) -> None:
+    """`alone_only` is for recurrent layers, which the padding-free baseline would run from one roll-out into the next."""
     config = TrainerConfig(
         num_labels=3,
         p_dropout=0,
@@ -60,7 +63,7 @@ def race_training(title: str, folder: Path, data: RollOuts, batch_size: int, gro
         sampler = Sampler(data.sampler_index.problems, batch_size, group_size, config.seed)
         return trainer, _tree_step(trainer, data, sampler, losses, track.tolerance)
 
-    _race_steps(f"Training: {title}", folder, *start(config), batches, track)
+    _race_steps(f"Training: {title}", folder, *start(config), batches, track, alone_only)
     for compiled in (False, True) if track.with_defaults else ():
         gc.collect()
         torch.cuda.empty_cache()  # The defaults go by what is free.
@@ -86,7 +89,13 @@ def _tree_step(
 
 
 def _race_steps(
-    title: str, folder: Path, trainer: Trainer, tree: Contender, batches: list[list[RollOut]], track: Track
+    title: str,
+    folder: Path,
+    trainer: Trainer,
+    tree: Contender,
+    batches: list[list[RollOut]],
+    track: Track,
+    alone_only: bool,
 ) -> None:
     baseline = Baseline(folder, trainer.model, trainer.optimizer.adamw, track.checkpointing)
     contenders: dict[str, Contender] = {
@@ -96,7 +105,9 @@ def _race_steps(
         "padding-free, packed": lambda step: baseline.train_packed(batches[step], trainer.memory.budget.tokens),
         "each roll-out alone": lambda step: baseline.train_padded(batches[step], 1, mask=False),
     }
-    if track.device.type == "cuda":  # A mask rules out the flash kernel, so nobody trains long sequences with one.
+    if alone_only:
+        contenders = {name: contenders[name] for name in ("prefix tree", "each roll-out alone")}
+    elif track.device.type == "cuda":  # A mask rules out the flash kernel, so nobody trains long sequences with one.
         del contenders["padded, 8 a batch, with a mask"]
     seconds = race(title, contenders, track.rounds, track.device, track.tolerance)
     _report_rate(trainer.model, batches[1:], seconds, track.device)

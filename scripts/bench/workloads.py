@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from verifier.data.columns import Columns
 from verifier.data.dataset import RollOuts, load_roll_outs
@@ -32,9 +32,13 @@ QWEN2_1_5B = {
 }
 
 
-def save_backbone(folder: Path, shape: dict[str, int], vocabulary: int = VOCABULARY) -> Path:
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+"""To add to a shape. Three of each four layers are then Gated DeltaNet, with a head for each attention head."""
+
+
+def save_backbone(folder: Path, shape: dict[str, Any], vocabulary: int = VOCABULARY) -> Path:
     torch.manual_seed(0)
-    config = Qwen2Config(vocab_size=vocabulary, tie_word_embeddings=True, **shape)
+    config = AutoConfig.for_model(**{"model_type": "qwen2"} | shape, vocab_size=vocabulary, tie_word_embeddings=True)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # where drawing the weights is quick
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
@@ -65,12 +69,14 @@ def paper_rows(problems: int, shrink: int) -> list[Row]:
     return rows
 
 
-def rl_rows(problems: int, completion: int) -> list[Row]:
-    """Groups of 16, with a prompt four times as long as the mean completion."""
+def rl_rows(problems: int, completion: int, size: int = 16, prompt: int = 4) -> list[Row]:
+    """Groups of `size`, with a prompt that is `prompt` times as long as the mean completion."""
     rng = np.random.default_rng(0)
     return [
         _row(
-            rng, [_tokens(rng, 4 * completion)] * 16, [_tokens(rng, n * completion) for n in rng.uniform(0.5, 1.5, 16)]
+            rng,
+            [_tokens(rng, prompt * completion)] * size,
+            [_tokens(rng, n * completion) for n in rng.uniform(0.5, 1.5, size)],
         )
         for _ in range(problems)
     ]

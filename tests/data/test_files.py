@@ -161,3 +161,20 @@ def test_replies_as_messages_and_dotted_keys_give_the_plain_rows(tmp_path):
     assert found.fingerprint == load(makers.write_jsonl(tmp_path / "p.jsonl", plain)).fingerprint
     with pytest.raises(UserError, match=r"no prompt column \(doc.turns.1"):
         load(nested, prompt_key="doc.turns.1", completion_key="out")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"images": ["a.png"]},
+        {"image": "a.JPG"},
+        {"prompt": [{"role": "user", "content": [{"type": "image"}, {"text": "?"}]}]},
+    ],
+)
+def test_an_image_is_refused(tmp_path, change):
+    with pytest.raises(UserError, match=r"row 2: .*reads text only"):
+        load(
+            makers.write_jsonl(
+                tmp_path / "a.jsonl", [CLEAN[0] | {"images": [], "image": "python:3"}, CLEAN[0] | change]
+            )
+        )

@@ -7,7 +7,7 @@ import transformers
 
 from tests import makers
 from verifier.data.packing import pack
-from verifier.models.exactness import check_backbone, check_length
+from verifier.models.exactness import check_length
 from verifier.models.storage import load_model, save_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import dropout_mask
@@ -16,7 +16,7 @@ from verifier.runtime.errors import UserError
 
 
 def tree_logits(model, sequences, dropout=0.0, seed=0):
-    packed = pack(sequences)
+    packed = pack(sequences, model.backbone.shares)
     tree = Tree(packed.tokens, packed.positions, packed.ends, torch.device("cpu"))
     read = np.concatenate(packed.paths)
     hidden = model.hidden_states(tree, read)
@@ -58,25 +58,19 @@ def test_a_backbone_with_other_weight_names_is_saved_and_loaded(tmp_path):
     assert torch.equal(tree_logits(load_model(tmp_path), [[1, 2, 3]])[0], tree_logits(model, [[1, 2, 3]])[0])
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("gemma2", {}), ("bert", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", None)],
-)
-def test_a_backbone_that_the_tree_cannot_serve_is_refused(family, changes):
-    config = transformers.BloomConfig(vocab_size=50) if changes is None else makers.config(family, **changes)
-    with pytest.raises(UserError, match="cannot serve"):
-        check_backbone(transformers.AutoModel.from_config(config).eval())
+def test_a_backbone_that_reads_later_tokens_is_refused(tmp_path):
+    with pytest.raises(UserError, match="needs a causal backbone"):
+        load_model(makers.save_lm(tmp_path, "bert", is_decoder=False), new_head=3)
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("mistral", {"sliding_window": 64}),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}),
+        ("gpt2", {"max_position_embeddings": 64}),
         ("llama", {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     ],
 )
-def test_a_length_at_which_the_tree_would_be_wrong_is_refused(family, changes):
+def test_a_length_that_has_no_one_right_result_is_refused(family, changes):
     check_length(makers.config(family, **changes), 64)
     with pytest.raises(UserError, match="--max-length 64"):
         check_length(makers.config(family, **changes), 65)

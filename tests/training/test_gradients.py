@@ -34,7 +34,11 @@ CASES = [
 
 
 def gradients(model):
-    return {unwrapped_name(name): full_tensor(parameter.grad).cpu() for name, parameter in model.named_parameters()}
+    return {
+        unwrapped_name(name): full_tensor(parameter.grad).cpu()
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
 
 
 def make_trainer(folder, ranks, budget=Budget(1000), **settings):  # noqa: B008

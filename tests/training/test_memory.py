@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import makers
+from tests.models import families
 from tests.training.test_gradients import make_trainer
 from verifier.models import attention
 from verifier.models.storage import load_model
@@ -82,3 +83,11 @@ def test_a_gpu_sets_memory_aside_for_the_next_token_loss(lm, monkeypatch):
     model, ranks = load_model(lm, new_head=3), Hardware.of(Ranks(0, 1, torch.device("cuda", 0)), torch.float32)
     plain, with_loss = (estimate_memory(model, TrainConfig(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
     assert plain - with_loss > 4 * CHUNK * model.config.vocab_size  # one chunk's logits
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", "gpt_oss", "gemma4_text"])
+def test_the_estimate_bounds_what_experts_and_delta_nets_keep(tmp_path, family):
+    families.save(tmp_path, family, families.ON_THE_TREE[family])
+    measured, layers = bytes_kept(tmp_path, activation_gib=9)
+    memory = make_trainer(tmp_path, Ranks(0, 1, CPU)).memory
+    assert layers == memory.layers and measured <= memory.activations(TREE) <= 6 * measured

@@ -11,7 +11,7 @@ from verifier.data.columns import Columns
 from verifier.data.csv_file import CsvRow, spelt, typed_cell
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, as_label
 from verifier.data.limits import text_size
-from verifier.data.messages import Content, as_content
+from verifier.data.messages import Content, as_content, refuse_media
 from verifier.data.pairs import read_pair
 from verifier.data.problems import problem_of_row
 from verifier.data.readers import Row
@@ -61,6 +61,7 @@ class Group:
 
 
 def read_group(row: Row, columns: Columns) -> Group:
+    refuse_media(row)
     keys = content_keys(row, columns)
     if pair := "chosen" in keys:
         prompt, completions = read_pair(*(row[keys[role]] if role in keys else None for role in _PAIR_ROLES))

@@ -10,6 +10,7 @@ from verifier.data.arrow import without_padding
 from verifier.data.limits import check_nesting
 from verifier.runtime.errors import UserError
 
+_MEDIA = ("image", "images", "image_url", "input_image", "video", "videos", "audio", "input_audio")
 Messages = list[dict[str, Any]]
 Content = str | Messages | np.ndarray
 
@@ -54,12 +55,20 @@ def as_template_kwargs(value: Any) -> dict[str, Any]:
     return dict(sorted(kwargs.items()))
 
 
+def refuse_media(fields: dict[str, Any]) -> None:
+    """Of a row or a message. The text alone would be another problem than the one that the policy saw."""
+    if found := next((name for name in _MEDIA if _is_media(name, fields.get(name))), None):
+        raise UserError(f"this holds {found!r}, and a value model reads text only: images, video and sound are refused")
+
+
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls", *REASONING_FIELDS}:
         raise UserError(f"a message needs a role and a content, and this is {reprlib.repr(message)}")
     content = message.get("content") or ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
+    kinds = [str(part.get("type")) for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    refuse_media(message | dict.fromkeys(kinds, True))
     if not isinstance(content, str):
         raise UserError(f"a message's content must be text, and this is {reprlib.repr(content)}")
     check_nesting(message)
@@ -70,6 +79,13 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
         )
     fields = {key: without_padding(value) for key, value in message.items() if value is not None}
     return fields | {"role": message["role"].strip().lower(), "content": _text(content)}
+
+
+def _is_media(name: str, cell: Any) -> bool:
+    """Agent data sets name a container in a column `image`, so text there counts only if it names a picture."""
+    if name == "image" and isinstance(cell, str):
+        return cell.startswith("data:") or cell.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp"))
+    return bool(cell)
 
 
 def _is_call(call: Any) -> bool:

@@ -28,14 +28,15 @@ def prefix_order(sequences: Sequence[np.ndarray]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes())
 
 
-def pack(sequences: Sequence[np.ndarray]) -> Packed:
+def pack(sequences: Sequence[np.ndarray], share: bool = True) -> Packed:
+    """Without `share`, each sequence is a tree of its own."""
     sequences = [np.asarray(sequence, np.int64) for sequence in sequences]
     previous = path = np.empty(0, np.int64)
     tokens, positions, paths = [], [], [path] * len(sequences)
     ends = np.empty(sum(map(len, sequences)), np.int64)
     size = 0
     for i in prefix_order(sequences):
-        shared = common_prefix(previous, sequences[i])
+        shared = common_prefix(previous, sequences[i]) if share else 0
         previous, new = sequences[i], sequences[i][shared:]
         ends[path[shared:]] = size  # No later sequence passes through these.
         path = paths[i] = np.concatenate([path[:shared], np.arange(size, size + len(new))])

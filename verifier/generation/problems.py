@@ -14,7 +14,7 @@ import xxhash
 
 from verifier.data.columns import Columns
 from verifier.data.layouts import template_option, typed_prompt
-from verifier.data.messages import as_content
+from verifier.data.messages import as_content, refuse_media
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.sources import choose_split, open_splits
 from verifier.evaluation.graders import check_gold
@@ -49,6 +49,7 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
     problems: list[Problem] = []
     for number, (place, row) in enumerate(islice(source.rows(), config.max_problems)):
         with located(place):
+            refuse_media(row)
             key = columns.find("question", row) if not config.prompt_key else None
             prompt = typed_prompt(row, key or columns.require("prompt", row))
             answer_key = (

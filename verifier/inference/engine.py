@@ -17,7 +17,8 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
-from verifier.models.exactness import check_length, exact_length
+from verifier.models.backbone import default_length
+from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
@@ -41,7 +42,9 @@ class Engine:
         """`weights` is the fingerprint of the folder that the model was loaded from, if there is one."""
         self.model, self.device, self.temperature, self.weights = model, device, temperature, weights
         self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
-        self.cache = PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib else None
+        self.cache = (
+            PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib and model.backbone.cache_shape else None
+        )
         self._loaded_in = self._cached_in = os.getpid()
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may inherit one that is held
 
@@ -79,7 +82,7 @@ class Engine:
 
     @torch.inference_mode()
     def _run_tree(self, items: list[Example], token_values: bool) -> list[Score]:
-        packed = pack([item.ids for item in items])
+        packed = pack([item.ids for item in items], self.model.backbone.shares)
         reads = [path[item.start if token_values else -1 :] for item, path in zip(items, packed.paths, strict=True)]
         if self.cache:
             logits = self.cache.logits(packed, np.concatenate(reads))
@@ -120,8 +123,8 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
             f"{folder} has no temperature to calibrate with. One is fitted at each step that is both saved and "
             "evaluated, unless the model is trained on pairs, or the validation data has one outcome or is too easy."
         )
-    model, weights = load_model(folder), weights_fingerprint(folder)
-    max_length = config.max_length or int(min(16384, exact_length(model.config)[0]))
+    model, weights = load_model(folder, max_length=config.max_length), weights_fingerprint(folder)
+    max_length = config.max_length or default_length(model.config)
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     prompt_format = PromptFormat.load(folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from verifier.data.packing import Packed, common_prefix
-from verifier.models.exactness import head_dim, kv_heads
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 
@@ -22,7 +21,7 @@ class _Node:
 
     tokens: np.ndarray
     keys_values: Tensor
-    """[layers, 2, tokens, kv heads, dim]"""
+    """[layers, 2, tokens, width]"""
     logits: np.ndarray
     """NaN where nobody has read them."""
     parent: "_Node | None" = None
@@ -40,11 +39,12 @@ class _TreeCache:
     """The KV cache of one pass."""
 
     keys_values: Tensor
-    """[layers, 2, tokens, kv heads, dim], filled in but for `rows`."""
+    """[layers, 2, tokens, width], filled in but for `rows`."""
     rows: Tensor
 
     def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys_values[layer]
+        heads, dim = k.shape[1], k.shape[3]  # They may differ by layer.
+        keys, values = self.keys_values[layer, :, :, : heads * dim].unflatten(2, (heads, dim))
         keys[self.rows], values[self.rows] = k[0].transpose(0, 1), v[0].transpose(0, 1)
         return keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
 
@@ -54,14 +54,16 @@ class PrefixCache:
 
     def __init__(self, model: ValueModel, device: torch.device, capacity: int) -> None:
         self._model, self._device, self._capacity = model, device, capacity
+        assert model.backbone.cache_shape
+        self._shape = model.backbone.cache_shape
         self._root = _Node(np.empty(0, np.int64), torch.empty(0), np.empty(0))
         self._by_age: OrderedDict[_Node, None] = OrderedDict()
         self.size = 0
 
     def logits(self, packed: Packed, read: np.ndarray) -> Tensor:
         """What the model gives on this tree at `read`, running it only on what is not remembered."""
-        config, total = self._model.config, len(packed.tokens)
-        shape = config.num_hidden_layers, 2, total, kv_heads(config), head_dim(config)
+        (layers, width), total = self._shape, len(packed.tokens)
+        shape = layers, 2, total, width
         keys_values = torch.empty(shape, dtype=self._model.compute_dtype, device=self._device)
         logits = np.full((total, self._model.num_labels), np.nan, np.float32)
         active = ~self._recall(packed, keys_values, logits)

@@ -11,17 +11,32 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from verifier.models.attention_cpu import blockwise_attention
-from verifier.models.attention_gpu import has_flash_kernel, varlen_attention
+from verifier.models.attention_gpu import flash_takes, has_flash_kernel, varlen_attention
+from verifier.models.backbone import Attention
 from verifier.models.tree import Tree
 from verifier.runtime.errors import UserError
 
 TREE_ATTENTION = "prefix_tree"
 
 
-def reference_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, dropout: float = 0.0) -> Tensor:
+def reference_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tree,
+    scale: float,
+    dropout: float = 0.0,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """The definition, with a mask of tokens by tokens. It also serves where no fast path does."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    return F.scaled_dot_product_attention(q, k, v, tree.visible(0, len(tree)), dropout_p=dropout, scale=scale)
+    mask = tree.visible(0, len(tree), window)
+    if sinks is not None:  # one more key, whose logit is the sink and whose value is 0
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        bias = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        mask = torch.cat([bias, sinks[:, None, None].expand(-1, len(mask), 1)], dim=2).to(q.dtype)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout, scale=scale)
 
 
 class KeptAttention:
@@ -55,23 +70,33 @@ def _tree_attention(
     scaling: float | None = None,
     tree: Tree | None = None,
     query_rows: Tensor | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    seen: dict[int, Attention] | None = None,
     **extras: Any,
 ) -> Tensor:
-    if tree is None or attention_mask is not None or any(extras.get(x) is not None for x in ("softcap", "s_aux")):
-        raise UserError(f"{type(module).__name__} adds a mask, a cap or sinks of its own")
-    shape = q.transpose(1, 2).shape
+    if tree is None or attention_mask is not None or extras.get("softcap") is not None:
+        raise UserError(f"{type(module).__name__} adds a mask or a cap of its own")
+    if seen is not None:
+        seen[module.layer_idx] = Attention(q.shape[1], k.shape[1], q.shape[3], sliding_window, s_aux is not None)
+    shape, value_dim = q.transpose(1, 2).shape, v.shape[-1]
     if query_rows is not None:
         q = q.transpose(1, 2).index_select(1, query_rows).transpose(1, 2)
     q, k = q.to(v.dtype), k.to(v.dtype)  # Under autocast the rotary embedding leaves these in fp32.
+    if value_dim < q.shape[-1]:  # as in DeepSeek-V3; the kernels take one width
+        v = F.pad(v, (0, q.shape[-1] - value_dim))
     if tree.cache:
         k, v = tree.cache.update(module.layer_idx, k, v)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    if has_flash_kernel(q.device, q.dtype):
-        out = varlen_attention(q, k, v, tree, scale, dropout)
+    window = sliding_window if sliding_window and sliding_window <= tree.positions.max() else None
+    if has_flash_kernel(q.device, q.dtype) and flash_takes(q.shape[-1]):
+        out = varlen_attention(q, k, v, tree, scale, dropout, window, s_aux)
     elif q.device.type == "cpu" and not dropout:
-        out = blockwise_attention(q, k, v, tree, scale)
+        out = blockwise_attention(q, k, v, tree, scale, window, s_aux)
     else:
-        out = reference_attention(q, k, v, tree, scale, dropout)
+        out = reference_attention(q, k, v, tree, scale, dropout, window, s_aux)
+    if value_dim < q.shape[-1]:
+        out = out[..., :value_dim]
     out = out.transpose(1, 2)
     return out if query_rows is None else out.new_zeros(shape).index_copy_(1, query_rows, out)
 

@@ -8,14 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verifier.models.sinks import sinks_gradient, with_sinks
 from verifier.models.tree import Block, Tree
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def blockwise_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float) -> Tensor:
-    return _Blockwise.apply(q, k, v, tree.blocks, scale)
+def blockwise_attention(
+    q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None = None, sinks: Tensor | None = None
+) -> Tensor:
+    return _Blockwise.apply(q, k, v, sinks, tree.blocks_within(window), scale)
 
 
 def _bias(block: Block, dtype: torch.dtype) -> Tensor | None:
@@ -24,7 +27,9 @@ def _bias(block: Block, dtype: torch.dtype) -> Tensor | None:
 
 class _Blockwise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[Block], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, blocks: list[Block], scale: float
+    ) -> Tensor:
         out = torch.empty_like(q, dtype=torch.promote_types(q.dtype, torch.float32))
         lse = out.new_empty(q.shape[:-1])
         for block in blocks:
@@ -38,20 +43,24 @@ class _Blockwise(torch.autograd.Function):
                 share = torch.sigmoid(part_lse - lse[rows])  # of the softmax mass so far, what this block holds
                 out[rows].lerp_(part.to(out.dtype), share[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
+        out, lse = with_sinks(out, lse, sinks)
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, k, v, out, lse)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
         ctx.blocks, ctx.scale = blocks, scale
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Given the merged output and log-sum-exp, the kernel returns a block's exact part of each gradient.
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
         for block in ctx.blocks:
             rows, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
             operands = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
             parts = _backward(*operands, 0.0, block.causal, attn_mask=_bias(block, q.dtype), scale=ctx.scale)
             for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
-                total[where].add_(part)
-        return *(total.to(q.dtype) for total in totals), None, None
+                if isinstance(where[2], slice):
+                    total[where].add_(part)
+                else:
+                    total.index_add_(2, where[2], part.to(total.dtype))
+        return *(total.to(q.dtype) for total in totals), sinks_gradient(grad, out, lse, sinks), None, None

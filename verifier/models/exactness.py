@@ -1,12 +1,17 @@
 """Start-up checks that the prefix tree gives this backbone, on this device, the numbers of a plain forward pass."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from verifier.models.attention import TREE_ATTENTION, reference_attention
 from verifier.models.attention_gpu import varlen_attention
+from verifier.models.backbone import Attention, Backbone, length_limit
+from verifier.models.delta_net import Kernel, TreeDeltaNet, delta_rule, reference_kernel
 from verifier.models.tree import Tree
 from verifier.runtime.errors import RunError, UserError
 
@@ -18,86 +23,98 @@ def forked_tree(device: torch.device, vocabulary: int, length: int = 3) -> Tree:
     return Tree(tokens, positions, np.repeat([3, 2, 3, 4], length) * length, device)
 
 
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def kv_heads(config: Any) -> int:
-    return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-
-
-def exact_length(config: Any) -> tuple[float, str]:
-    """The longest sequence that the tree serves exactly, and what sets that limit."""
-    limits = [(float("inf"), "nothing")]
-    layer_types = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-    if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types:
-        limits.append((config.sliding_window, "its sliding window"))
-    if getattr(config, "attention_chunk_size", None):
-        limits.append((config.attention_chunk_size, "its chunked attention"))
-    rope = getattr(config, "rope_parameters", None)
-    trained = getattr(config, "max_position_embeddings", None)
-    if trained and not rope:
-        limits.append((trained, "its table of positions"))
-    elif rope and rope.get("rope_type") in ("dynamic", "longrope"):
-        original = rope.get("original_max_position_embeddings", trained)
-        limits.append((original, "a rotary embedding that changes with the batch's longest sequence"))
-    return min(limits)
-
-
 def check_length(config: Any, max_length: int) -> None:
-    limit, cause = exact_length(config)
+    limit, cause = length_limit(config)
     if max_length > limit:
         raise UserError(f"this backbone is exact up to {limit} tokens, because of {cause}: pass --max-length {limit}")
 
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)  # A caller may load a model inside autocast.
-def check_backbone(backbone: Any) -> None:
-    """Switch `backbone` to tree attention, after comparing it with the backbone's own on a tiny tree."""
-    name = backbone.config.model_type
-    layer_types = set(getattr(backbone.config, "layer_types", None) or [])
-    if other := layer_types - {"full_attention", "sliding_attention", "chunked_attention"}:
-        raise UserError(f"{name} has {', '.join(sorted(other))} layers, which a prefix tree cannot serve exactly")
-    if getattr(backbone.config, "is_encoder_decoder", False):
-        raise UserError(f"{name} is an encoder-decoder, and a value model needs a causal backbone")
-
-    tree = forked_tree(backbone.device, backbone.config.vocab_size)
-    tokens, positions = tree.to_device(tree.tokens), tree.to_device(tree.positions)
-    path = tree.visible(0, len(tree))[8]  # the trunk and the second branch
-    plain = backbone(input_ids=tokens[path][None], use_cache=False).last_hidden_state[0]
+def choose_path(module: Any, backbone: Backbone) -> Backbone:
+    """Put `module` on the tree if its family is known to allow that, and this installation gives its own numbers."""
+    tree = forked_tree(module.device, module.config.vocab_size, length=5)
+    path = tree.visible(0, len(tree))[14]  # the trunk and the second branch
+    ids = tree.to_device(tree.tokens)[path]
+    plain, start = (module(input_ids=part[None], use_cache=False)[0][0] for part in (ids, ids[:5]))
     if not plain.isfinite().all():
         raise UserError("the model's output is not finite: its weights hold NaN or infinity")
-    refusal = f"{name} is not a plain causal backbone, so a prefix tree cannot serve it exactly"
+    if not _error(plain[:5], start) < 1e-3:
+        raise UserError(f"{module.config.model_type} reads later tokens, and a value model needs a causal backbone")
+    if not backbone.shares:
+        return backbone
+
+    own_attention, seen = module.config._attn_implementation, dict[int, Attention]()
+    nets = {layer: layer.linear_attn for layer in module.modules() if hasattr(layer, "linear_attn")}
     try:
-        backbone.set_attn_implementation(TREE_ATTENTION)
-        output = backbone(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree=tree)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{refusal}: {error}") from error
-    error_on_tree = _error(output.last_hidden_state[0, path], plain)
-    if backbone.config._attn_implementation != TREE_ATTENTION or not error_on_tree < 1e-4:
-        raise UserError(refusal)
+        module.set_attn_implementation(TREE_ATTENTION)
+        for layer, net in nets.items():
+            layer.linear_attn = TreeDeltaNet(net)
+        inputs = {"input_ids": tree.to_device(tree.tokens)[None], "position_ids": tree.to_device(tree.positions)[None]}
+        error = _error(module(**inputs, use_cache=False, tree=tree, seen=seen)[0][0, path], plain)
+        fault = None if error < 1e-4 else f"the prefix tree is off by {error:.0e} from its own forward pass"
+    except (TypeError, ValueError, RuntimeError, AttributeError) as failure:
+        fault = f"the prefix tree fails on it ({failure})"
+    # No short probe reaches a window, so see that each layer that has one says so to the kernel.
+    windowed = {index for index, layer in seen.items() if layer.window}
+    if not fault and (seen.keys() != backbone.attention.keys() or backbone.windowed_layers - windowed):
+        fault = "its layers do not attend as its config says"
+    if not fault:
+        return replace(backbone, attention=seen)
+    module.set_attn_implementation(own_attention)
+    for layer, net in nets.items():
+        layer.linear_attn = net
+    return replace(backbone, unshared_because=fault)
+
+
+def check_flash_kernel(layer: Attention, device: torch.device) -> None:
+    """Hold the GPU kernel to the reference at this layer's head shape, with a window that the probe passes."""
+    tree, window = forked_tree(device, vocabulary=1, length=75), layer.window and 40
+    shapes = [(1, heads, len(tree), layer.dim) for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
+
+    def through(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda q, k, v, sinks=None: attend(q, k, v, tree, layer.dim**-0.5, 0.0, window, sinks)
+
+    shapes += [(layer.heads,)] * layer.sinks  # type: ignore[list-item]
+    _compare("flash attention", "flash-attn", through(varlen_attention), through(reference_attention), shapes, device)
+
+
+def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device) -> None:
+    """The same for the delta rule, on chains that are longer than a chunk and whose state decays slowly."""
+    tree = forked_tree(device, vocabulary=1, length=75)
+    each = len(tree), net.num_v_heads
+    shapes = [(*each, net.head_k_dim), (*each, net.head_k_dim), (*each, net.head_v_dim), each, each]
+
+    def through(kernel: Kernel) -> Callable[..., Tensor]:
+        return lambda q, k, v, a, b: delta_rule(q, k, v, -a.float().sigmoid() / 50, b.sigmoid(), tree, kernel)
+
+    _compare("delta rule", "flash-linear-attention", through(kernel), through(reference_kernel()), shapes, device)
 
 
 @torch.inference_mode(False)  # A caller may load a model inside that mode.
-def check_flash_kernel(config: Any, device: torch.device) -> None:
-    """Hold the GPU kernel's output and gradients to the reference, at this backbone's head shape."""
-    heads, groups, dim = config.num_attention_heads, kv_heads(config), head_dim(config)
-    tree = forked_tree(device, vocabulary=1, length=75)
+def _compare(
+    name: str,
+    package: str,
+    fast: Callable[..., Tensor],
+    exact: Callable[..., Tensor],
+    shapes: Sequence[Any],
+    device: torch.device,
+) -> None:
+    """The output and the gradients of `fast` in bf16, against those of `exact` in fp32."""
     generator = torch.Generator(device).manual_seed(0)
-    *qkv, grad = (
-        torch.randn(1, n, len(tree), dim, device=device, generator=generator) for n in (heads, groups, groups, heads)
-    )
+    inputs = [torch.randn(shape, device=device, generator=generator) for shape in shapes]
     results = []
-    for attend, dtype in ((varlen_attention, torch.bfloat16), (reference_attention, torch.float32)):
-        q, k, v = (x.detach().to(dtype).requires_grad_() for x in qkv)
+    for function, dtype in ((fast, torch.bfloat16), (exact, torch.float32)):
+        operands = [x.detach().to(dtype).requires_grad_() for x in inputs]
         with torch.enable_grad():
-            out = attend(q, k, v, tree, dim**-0.5)
-        results.append([out.detach(), *torch.autograd.grad(out, (q, k, v), grad.to(dtype))])
-    errors = [_error(fast, exact) for fast, exact in zip(*results, strict=True)]
+            out = function(*operands)
+        grad = torch.randn(out.shape, device=device, generator=generator.manual_seed(1))
+        results.append([out.detach(), *torch.autograd.grad(out, operands, grad.to(dtype))])
+    errors = [_error(*pair) for pair in zip(*results, strict=True)]
     if not all(error < 0.03 for error in errors):
         raise RunError(
-            f"the flash attention kernel is off by {max(errors):.0%} from the reference on this GPU. "
-            "Reinstall or remove flash-attn, or pass --precision fp32."
+            f"the {name} kernel is off by {max(errors):.0%} from the reference on this GPU. "
+            f"Reinstall or remove {package}, or pass --precision fp32."
         )
 
 

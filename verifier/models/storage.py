@@ -1,6 +1,8 @@
 """A value model's weights and config as a Hugging Face folder, in the paper's names. Only safetensors are read."""
 
+import copy
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,32 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
-from verifier.models.exactness import check_backbone
+from verifier.models.backbone import TREE_FAMILIES, Backbone
+from verifier.models.exactness import choose_path
 from verifier.models.folders import weight_files
 from verifier.models.value_model import ValueModel
+from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}
+_EMBEDDINGS = [f"{model}.embed_tokens." for model in ("model", "model.language_model", "language_model.model")]
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
+
+
+def load_causal_lm(folder: Path, dtype: torch.dtype) -> Any:
+    """For generating. Some families that read images have no class for text alone."""
+    config = _load_whole_config(folder)
+    kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
+    return kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
 
 
 def check_has_weights(folder: Path) -> None:
@@ -27,6 +45,11 @@ def check_has_weights(folder: Path) -> None:
 
 
 def load_config(folder: Path) -> Any:
+    """The text model's, where the checkpoint reads images too."""
+    return _text_config(_load_whole_config(folder))
+
+
+def _load_whole_config(folder: Path) -> Any:
     if not (folder / "config.json").exists():
         check_has_weights(folder)
     try:
@@ -35,9 +58,41 @@ def load_config(folder: Path) -> Any:
         raise UserError(f"{folder} has no config.json that transformers knows: {str(error).splitlines()[0]}") from error
     if getattr(config, "verifier_format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{folder} has format {config.verifier_format_version}: upgrade verifier to read it")
-    if not hasattr(config, "vocab_size"):
-        raise UserError(f"{folder} holds a {config.model_type} model, which is not a plain causal language model")
+    if getattr(config, "is_encoder_decoder", False) or not hasattr(_text_config(config), "vocab_size"):
+        raise UserError(f"{folder} holds a {config.model_type} model, which is not a causal language model")
     return config
+
+
+def _text_config(config: Any) -> Any:
+    text = getattr(config, "text_config", None) or config
+    if text is not config and hasattr(config, "tie_word_embeddings"):
+        text.tie_word_embeddings = config.tie_word_embeddings
+    return text
+
+
+def _backbone_class(config: Any) -> Any:
+    """The causal LM without its output layer. That is not AutoModel's class in families that also have an encoder."""
+    if (
+        config.model_type not in TREE_FAMILIES
+        and _text_config(config) is config
+        and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        with torch.device("meta"):
+            lm = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        if lm.base_model is not lm and isinstance(lm.base_model, transformers.PreTrainedModel):
+            return type(lm.base_model)
+    if type(config) not in MODEL_MAPPING:
+        raise UserError(f"transformers has no {config.model_type} model that gives hidden states")
+    return MODEL_MAPPING[type(config)]
+
+
+def _text_model(module: nn.Module, config: Any) -> tuple[str, Any]:
+    """The name and the part of `module` that takes ids to hidden states, with no image encoder and no output layer."""
+    for name, part in module.named_modules():
+        of_text = isinstance(part, transformers.PreTrainedModel) and type(part.config) is type(config)
+        if of_text and part.get_output_embeddings() is None:  # type: ignore[operator]
+            return name, part
+    raise UserError(f"no part of this {config.model_type} model takes ids to hidden states")
 
 
 def load_head(folder: Path) -> dict[str, Tensor]:
@@ -57,47 +112,70 @@ def head_size(folder: Path) -> int | None:
     return len(head["score.2.weight"]) if head else None
 
 
-def load_model(folder: Path, new_head: int | None = None, attention_dropout: float = 0.0) -> ValueModel:
+def load_model(
+    folder: Path, new_head: int | None = None, attention_dropout: float = 0.0, max_length: int | None = None
+) -> ValueModel:
     """The model in fp32 on the CPU. A plain LM gets a random head with `new_head` labels, or is refused."""
     check_has_weights(folder)
-    config, head = load_config(folder), load_head(folder)
+    whole, head = _load_whole_config(folder), load_head(folder)
+    config = _text_config(whole)
     num_labels = len(head["score.2.weight"]) if head else new_head
     if num_labels is None:
         raise UserError(f"{folder} has no trained value head, so its values would be noise. Train it first.")
     if attention_dropout and not hasattr(config, "attention_dropout"):
         raise UserError(f"{config.model_type} has no setting that --attention-dropout could change")
-    config.attention_dropout = attention_dropout
+    if hasattr(config, "attention_dropout"):
+        config.attention_dropout = attention_dropout
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would report the head's weights as unexpected.
     try:
-        backbone, report = AutoModel.from_pretrained(
+        module, report = _backbone_class(whole).from_pretrained(
             folder,
-            config=config,
+            config=whole,
             dtype=torch.float32,
             use_safetensors=True,
-            trust_remote_code=False,
+            # Only the eager kernel applies a cap on the logits.
+            attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
             output_loading_info=True,
             key_mapping={r"^model\.": ""} if head else None,
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if report["missing_keys"]:
-        raise UserError(f"{folder} lacks weights, such as {min(report['missing_keys'])}")
+    prefix, text = _text_model(module, config)
+    if getattr(text, "pooler", None) is not None:  # BERT's kind has one, which its causal LMs do not.
+        text.pooler = None
+    used = {f"{prefix}.{name}".lstrip(".") for name in text.state_dict()}
+    if missing := used.intersection(report["missing_keys"]):
+        raise UserError(f"{folder} lacks weights, such as {min(missing)}")
+    if config is not whole:
+        log.info("%s also reads images or sound: using its text model alone", whole.model_type)
     # These may still be views of the file, at any alignment, and a CPU's matrix products round by alignment.
-    for parameter in backbone.parameters():
+    for parameter in text.parameters():
         parameter.data = parameter.data.clone()
-    check_backbone(backbone.eval())
-    model = ValueModel(backbone, num_labels)
+    backbone = choose_path(text.eval(), Backbone.of(text.config, max_length))
+    say_if_unshared(backbone)
+    model = ValueModel(text, backbone, num_labels)
     if head:
         model.score.load_state_dict({name.removeprefix("score."): weight for name, weight in head.items()})
     return model
 
 
-def load_shapes(folder: Path, num_labels: int, with_lm_head: bool = False) -> ValueModel:
+def say_if_unshared(backbone: Backbone) -> None:
+    if not backbone.shares:
+        warn_once(
+            f"{backbone.config.model_type} runs one roll-out at a time, since {backbone.unshared_because}. "
+            "The results are exact, but a prefix costs its time again for each roll-out, and there is no KV cache."
+        )
+
+
+def load_shapes(folder: Path, num_labels: int, max_length: int, with_lm_head: bool = False) -> ValueModel:
     """The model on the meta device, from its config alone."""
     with torch.device("meta"):
-        config = load_config(folder)
-        model = ValueModel(AutoModel.from_config(config, dtype=torch.float32), num_labels)
+        config = _text_config(whole := _load_whole_config(folder))
+        model = ValueModel(
+            _text_model(_backbone_class(whole)(whole), config)[1].float(), Backbone.of(config, max_length), num_labels
+        )
+        say_if_unshared(model.backbone)
         if with_lm_head and not getattr(config, "tie_word_embeddings", False):
             model.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
     return model
@@ -105,13 +183,17 @@ def load_shapes(folder: Path, num_labels: int, with_lm_head: bool = False) -> Va
 
 def load_lm_head(folder: Path) -> nn.Linear | None:
     """The layer that predicts the next token; None where that is the input embedding."""
-    config, weights = load_config(folder), _read_weights(folder, "lm_head.")
+    config = load_config(folder)
+    weights = {
+        x.removeprefix("language_model."): w
+        for x, w in _read_weights(folder, "lm_head.", "language_model.lm_head.").items()
+    }
     scaled = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SETTINGS)
     if scaled or weights.keys() - {"lm_head.weight"}:
         raise UserError(f"--lm-loss-weight needs logits that are one matrix product, and {config.model_type}'s are not")
     if getattr(config, "tie_word_embeddings", False):
         # As in transformers, a stored layer that differs from the embedding overrules the config.
-        embeddings = _read_weights(folder, "model.embed_tokens.").values() if weights else ()
+        embeddings = _read_weights(folder, *_EMBEDDINGS).values() if weights else ()
         if all(torch.equal(embedding, weights["lm_head.weight"]) for embedding in embeddings):
             return None
     if not weights:
@@ -124,7 +206,8 @@ def load_lm_head(folder: Path) -> nn.Linear | None:
 def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> None:
     """Write `weights`, the model's whole state dict, with its config."""
     config = json.loads(model.config.to_json_string())
-    config.pop("auto_map", None)
+    for stale in ("auto_map", "quantization_config"):
+        config.pop(stale, None)
     names = ["incorrect", "correct", "unfinished"][: model.num_labels] if model.num_labels > 1 else ["correct"]
     config |= {
         "architectures": [type(model.config).__name__.removesuffix("Config") + "ForClassifier"],
@@ -139,15 +222,21 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> N
         if rope.get("rope_type", "default") != "default":
             config["rope_scaling"] = rope
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_file({name: w.contiguous() for name, w in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    uses = Counter(
+        weight.untyped_storage().data_ptr() for weight in weights.values()
+    )  # Tied weights are written twice.
+    apart = {name: w.clone() if uses[w.untyped_storage().data_ptr()] > 1 else w for name, w in weights.items()}
+    save_file(
+        {name: weight.contiguous() for name, weight in apart.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
 
 
-def _read_weights(folder: Path, prefix: str) -> dict[str, Tensor]:
+def _read_weights(folder: Path, *prefixes: str) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, "pt") as file:
-                found |= {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefix)}  # noqa: SIM118
+                found |= {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefixes)}  # noqa: SIM118
         except SafetensorError as error:
             raise UserError(f"{path} is damaged: {error}") from error
     return found

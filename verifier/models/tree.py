@@ -21,7 +21,7 @@ class Block(NamedTuple):
     """A rectangle of the attention matrix. Without `causal` or a `mask`, each query sees each key."""
 
     queries: slice
-    keys: slice
+    keys: slice | Tensor
     diagonal: bool = False
     causal: bool = False
     mask: Tensor | None = None
@@ -35,6 +35,15 @@ class Varlen(NamedTuple):
     cu_keys: Tensor
     max_queries: int
     max_keys: int
+
+
+class Chain(NamedTuple):
+    """A run of tokens with no fork but perhaps at its end."""
+
+    start: int
+    stop: int
+    parent: int | None
+    """The chain whose last token comes before it."""
 
 
 class Tree:
@@ -57,6 +66,8 @@ class Tree:
         self.cache = cache
         self.rows = np.concatenate([[0], np.cumsum(self.active)])
         """For each token, how many queries come before it."""
+        self._windowed: dict[int, list[Block]] = {}
+        self._convolutions: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -72,11 +83,15 @@ class Tree:
         active[queries] = True
         return Tree(self.tokens, self.positions, self.ends, self.device, active, self.cache)
 
-    def visible(self, start: int, stop: int) -> Tensor:
+    def visible(self, start: int, stop: int, window: int | None = None) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""
         keys = torch.arange(start, stop, device=self.device)
         queries = self.to_device(start + np.flatnonzero(self.active[start:stop]))[:, None]
-        return (keys <= queries) & (queries < self.to_device(self.ends[start:stop]))
+        visible = (keys <= queries) & (queries < self.to_device(self.ends[start:stop]))
+        if window:  # A window counts depth along a path, and not packed indices.
+            depths = self.to_device(self.positions)
+            visible &= depths[keys] > depths[queries] - window
+        return visible
 
     @cached_property
     def segments(self) -> list[tuple[int, int]]:
@@ -102,6 +117,57 @@ class Tree:
                 if self.ends[first] > stop:
                     below.append(Block(self._queries(stop, self.ends[first]), slice(first, last)))
         return [block for block in diagonal + below if block.queries.stop > block.queries.start]
+
+    def blocks_within(self, window: int | None) -> list[Block]:
+        """Under a window, each tile of queries is one masked block over the keys that any of them sees."""
+        if not window:
+            return self.blocks
+        if window not in self._windowed:
+            blocks = self._windowed[window] = []
+            for start in range(0, len(self), 2 * TILE):
+                stop = min(start + 2 * TILE, len(self))
+                queries = start + np.flatnonzero(self.active[start:stop])[:, None]
+                keys = np.flatnonzero(self.ends[:stop] > start)
+                mask = (
+                    (keys <= queries)
+                    & (queries < self.ends[keys])
+                    & (self.positions[keys] > self.positions[queries] - window)
+                )
+                if (seen := mask.any(0)).any():
+                    blocks.append(
+                        Block(
+                            self._queries(start, stop),
+                            self.to_device(keys[seen]),
+                            True,
+                            mask=self.to_device(mask[:, seen]),
+                        )
+                    )
+        return self._windowed[window]
+
+    @cached_property
+    def chains(self) -> list[Chain]:
+        starts = np.flatnonzero((np.diff(self.positions) != 1) | (np.diff(self.ends) != 0)) + 1
+        chains: list[Chain] = []
+        ending_at: dict[int, int] = {}  # In depth-first order, the latest chain to end at a depth is on this path.
+        for start, stop in pairwise([0, *starts.tolist(), len(self)]):
+            chains.append(Chain(start, stop, ending_at.get(int(self.positions[start]) - 1)))
+            ending_at[int(self.positions[stop - 1])] = len(chains) - 1
+        return chains
+
+    def convolution_index(self, reach: int) -> tuple[Tensor, Tensor]:
+        """The chains end to end, each after its `reach` predecessors; and where an unpadded convolution over that
+        has each token's output. The index len(self) stands for what comes before a root."""
+        if reach not in self._convolutions:
+            parts: list[np.ndarray] = []
+            for chain in self.chains:
+                before = np.full(reach, len(self)) if chain.parent is None else parts[chain.parent]
+                parts.append(np.concatenate([before[len(before) - reach :], np.arange(chain.start, chain.stop)]))
+            shifts = np.repeat(reach * np.arange(len(parts)), [len(part) - reach for part in parts])
+            self._convolutions[reach] = (
+                self.to_device(np.concatenate(parts)),
+                self.to_device(np.arange(len(self)) + shifts),
+            )
+        return self._convolutions[reach]
 
     @cached_property
     def varlen(self) -> Varlen:

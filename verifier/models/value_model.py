@@ -7,34 +7,33 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verifier.models.attention_gpu import has_flash_kernel
-from verifier.models.exactness import check_flash_kernel, head_dim
+from verifier.models.attention_gpu import flash_takes, has_flash_kernel
+from verifier.models.backbone import Backbone
+from verifier.models.delta_net import TreeDeltaNet, fla_kernel
+from verifier.models.exactness import check_delta_kernel, check_flash_kernel
 from verifier.models.tree import Tree
-from verifier.runtime.console import log
+from verifier.runtime.console import warn_once
 
 DROPOUT_MASKS = 65521
-_PRE_NORM_FAMILIES = ("qwen2", "qwen3", "llama", "mistral")
-"""Their layers are as `NarrowLastLayer` has it, and attend once, as `KeptAttention` needs."""
 
 
 class ValueModel(nn.Module):
     """The attribute names `model` and `score` make the paper's weight names."""
 
-    def __init__(self, backbone: Any, num_labels: int) -> None:
+    def __init__(self, module: Any, backbone: Backbone, num_labels: int) -> None:
         super().__init__()
-        width = backbone.config.hidden_size
-        self.model = backbone
+        width = backbone.width
+        self.model, self.backbone = module, backbone
         self.score = nn.Sequential(nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, num_labels, False))
         for weight in self.score.parameters():
             nn.init.normal_(weight, std=0.02)
-        self.config = backbone.config
+        self.config = module.config
         self.num_labels = num_labels
         self.compute_dtype = torch.float32
         self.lm_head: nn.Linear | None = None
         """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
-        self._layers_name = next((name for name, part in backbone.named_modules() if _holds_layers(part)), None)
-        self.known_layers = backbone.config.model_type in _PRE_NORM_FAMILIES
-        if self.known_layers:
+        self._layers_name = next((name for name, part in module.named_modules() if _holds_layers(part)), None)
+        if self.backbone.plain:
             self.layers[-1] = NarrowLastLayer(self.layers[-1])
         self.eval()
 
@@ -43,15 +42,27 @@ class ValueModel(nn.Module):
         return self.head(self.hidden_states(tree, read))
 
     def hidden_states(self, tree: Tree, read: np.ndarray, **to_layers: Any) -> Tensor:
-        """[len(read), width]"""
+        """[len(read), width]. `tree` must have been packed with `share=self.backbone.shares`."""
+        if not self.backbone.shares:
+            return self._unshared(tree, read)
         tokens, positions = tree.to_device(tree.tokens[tree.active]), tree.to_device(tree.positions[tree.active])
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "tree": tree}
-        last = tree.narrowed(read) if self.known_layers else tree
-        if self.known_layers:
+        last = tree.narrowed(read) if self.backbone.plain else tree
+        if self.backbone.plain:
             inputs |= {"last_tree": last, "last_rows": tree.to_device(tree.rows[:-1][last.active])}
         with self._autocast(tree.device):
             states = self.model(**inputs, **to_layers).last_hidden_state[0]
         return states.index_select(0, tree.to_device(last.rows[read]))
+
+    def _unshared(self, tree: Tree, read: np.ndarray) -> Tensor:
+        """Each sequence by itself, through the backbone's own forward pass."""
+        wanted, order = np.unique(read, return_inverse=True)
+        parts = []
+        for start, stop in tree.segments:
+            with self._autocast(tree.device):
+                states = self.model(input_ids=tree.to_device(tree.tokens[start:stop])[None], use_cache=False)[0][0]
+            parts.append(states[tree.to_device(wanted[(start <= wanted) & (wanted < stop)] - start)])
+        return torch.cat(parts).index_select(0, tree.to_device(order))
 
     def head(self, hidden: Tensor) -> Tensor:
         with self._autocast(hidden.device):
@@ -65,29 +76,33 @@ class ValueModel(nn.Module):
 
     def set_precision(self, precision: Literal["auto", "fp32", "bf16"], device: torch.device) -> None:
         """Choose what the matrix products run in. The weights stay in fp32."""
-        bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.config.hidden_size))
+        bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.backbone.width))
         self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
-        if has_flash_kernel(device, self.compute_dtype):
-            check_flash_kernel(self.config, device)
-        elif device.type == "cuda":
-            log.warning("flash attention needs bf16 and an Ampere or newer GPU: using the slower masked attention")
+        if device.type != "cuda" or not self.backbone.shares:
+            return
+        flash = has_flash_kernel(device, self.compute_dtype)
+        for layer in set(self.backbone.attention.values()):
+            if flash and flash_takes(layer.dim):
+                check_flash_kernel(layer, device)
+            else:
+                warn_once(
+                    "flash attention needs bf16, an Ampere or newer GPU, and a head size that is a multiple of 8 "
+                    "up to 256: using the slower masked attention"
+                )
+        net = next((part for part in self.modules() if isinstance(part, TreeDeltaNet)), None)
+        if net and bf16 and (kernel := fla_kernel()):
+            check_delta_kernel(net, kernel, device)
 
     @property
     def pair_cost(self) -> float:
-        """The work of one query attending to one key, relative to a token's pass through the weights."""
-        width = self.config.hidden_size
-        weights = sum(p.numel() for p in self.layers[0].parameters()) if self.layers else 12 * width**2
-        return 2 * self.config.num_attention_heads * head_dim(self.config) / weights
+        return self.backbone.pair_cost(self.layers)
 
     def training_flops(self, depths: np.ndarray) -> float:
-        """The layers' matrices and attention, forward and backward, for tokens at these depths."""
-        weights = sum(p.numel() for p in self.layers.parameters() if p.ndim >= 2)
-        per_pair = 2 * len(self.layers) * self.config.num_attention_heads * head_dim(self.config)
-        return 6 * (weights * len(depths) + per_pair * float((depths + 1).sum()))
+        return self.backbone.training_flops(self.layers, depths)
 
     def freeze(self) -> Self:
         """For inference: hold the backbone's matrices in the compute dtype, which saves casting them in each pass."""
-        for module in self.model.modules():
+        for module in self.model.modules() if self.backbone.shares else ():  # Others may use them outside autocast.
             if isinstance(module, nn.Linear):
                 module.to(self.compute_dtype)
         return self.eval().requires_grad_(False)

@@ -47,6 +47,7 @@ class Collator:
     ranks: Ranks
     in_step: bool
     """Every rank must make as many passes, as under FSDP."""
+    share: bool
 
     def batch(self, items: np.ndarray) -> Batch:
         """`items` are places among the selected roll-outs."""
@@ -62,21 +63,23 @@ class Collator:
 
     def micro_batch(self, roll_outs: np.ndarray) -> MicroBatch:
         if not len(roll_outs):
-            return idle_batch(self.objectives, self.ranks.device)
-        return _collate(list(map(self.data.example, roll_outs)), roll_outs, self.objectives, self.ranks.device)
+            return idle_batch(self.objectives, self.ranks.device, self.share)
+        return _collate(
+            list(map(self.data.example, roll_outs)), roll_outs, self.objectives, self.ranks.device, self.share
+        )
 
 
-def idle_batch(objectives: Sequence[Objective], device: torch.device) -> MicroBatch:
+def idle_batch(objectives: Sequence[Objective], device: torch.device, share: bool) -> MicroBatch:
     """A few tokens, for a rank that has no work but must take part in the others' collectives."""
     count = max((objective.item_size for objective in objectives), default=1)
     examples = [Example.of(np.zeros(7, np.int64), 5, label=0)] * count
-    return _collate(examples, np.empty(0, np.int64), objectives, device)
+    return _collate(examples, np.empty(0, np.int64), objectives, device, share)
 
 
 def _collate(
-    examples: list[Example], roll_outs: np.ndarray, objectives: Sequence[Objective], device: torch.device
+    examples: list[Example], roll_outs: np.ndarray, objectives: Sequence[Objective], device: torch.device, share: bool
 ) -> MicroBatch:
-    packed = pack([example.ids for example in examples])
+    packed = pack([example.ids for example in examples], share)
     terms = [Term(objective, objective.targets(examples, packed.paths)) for objective in objectives]
     return MicroBatch(
         Tree(packed.tokens, packed.positions, packed.ends, device), terms, roll_outs, examples, packed.paths

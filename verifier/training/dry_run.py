@@ -111,7 +111,9 @@ class _Work:
 
 def _show_cost(inputs: Inputs) -> None:
     config = inputs.config
-    model = load_shapes(inputs.base, config.num_labels or 3, with_lm_head=bool(config.lm_loss_weight))
+    model = load_shapes(
+        inputs.base, config.num_labels or 3, config.max_length, with_lm_head=bool(config.lm_loss_weight)
+    )
     choose_trained(model, config)
     hardware = _hardware(model, config)
     memory = estimate_memory(model, config, hardware)
@@ -154,7 +156,7 @@ def _count_work(inputs: Inputs, model: ValueModel, memory: Memory, ranks: int) -
             chosen = data.selected[inputs.sampler.batch(work.steps)]
             for batches in assign(data, chosen.reshape(len(chosen), -1), ranks, memory.budget):
                 for batch in batches:
-                    packed = pack([data.example(roll_out).ids for roll_out in batch.ravel()])
+                    packed = pack([data.example(roll_out).ids for roll_out in batch.ravel()], model.backbone.shares)
                     tree = Tree(packed.tokens, packed.positions, packed.ends, torch.device("cpu"))
                     work.roll_outs += batch.size
                     work.tokens += len(tree)

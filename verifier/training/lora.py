@@ -2,7 +2,9 @@
 
 from torch import Tensor, nn
 
+from verifier.models.backbone import expert_weights
 from verifier.models.value_model import ValueModel
+from verifier.runtime.console import log
 
 
 def add_adapters(model: ValueModel, rank: int, dora: bool) -> None:
@@ -11,6 +13,8 @@ def add_adapters(model: ValueModel, rank: int, dora: bool) -> None:
 
     targets = [name for name, module in model.model.named_modules() if isinstance(module, nn.Linear)]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, use_dora=dora), model.model)
+    if experts := sum(weight.numel() for weight in expert_weights(model.model)):
+        log.warning(f"LoRA does not reach the experts or their router: the experts' {experts:,} weights stay frozen")
     if model.lm_head:
         model.lm_head.requires_grad_(False)
 

@@ -7,8 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from verifier.data.load_balance import Budget
-from verifier.models.attention_gpu import has_flash_kernel
-from verifier.models.exactness import head_dim, kv_heads
+from verifier.models.attention_gpu import flash_takes, has_flash_kernel
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.objectives.next_token import CHUNK
@@ -76,16 +75,15 @@ class Memory:
 
 def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware) -> Memory:
     """Call it before the model is sharded or moved."""
-    width, item, layers = model.config.hidden_size, model.compute_dtype.itemsize, len(model.layers)
-    weights = list(model.layers[0].parameters()) if layers else []
-    kept = 1.5 * item * sum(sum(weight.shape) for weight in weights if weight.ndim == 2) + 16 * width
-    floor = 4 * width * layers + 3 * kept
-    linear = hardware.flash or (hardware.gpu_bytes is None and not config.attention_dropout)
-    if not linear or any(weight.ndim > 2 for weight in weights):  # Masked attention and experts are not modelled.
-        kept = math.inf
-    each_head = 2 * item * head_dim(model.config)  # a query and an output, or a key and a value
-    keys = each_head * kv_heads(model.config)
-    attention = each_head * model.config.num_attention_heads + keys
+    backbone, item, layers = model.backbone, model.compute_dtype.itemsize, len(model.layers)
+    kept = max((backbone.kept_bytes(layer, item) for layer in model.layers), default=16 * backbone.width)
+    floor = 4 * backbone.width * layers + 3 * kept
+    shapes = list(backbone.attention.values())
+    flash = hardware.flash and backbone.shares and all(flash_takes(layer.dim) for layer in shapes)
+    if not backbone.shares or not (flash or (hardware.gpu_bytes is None and not config.attention_dropout)):
+        kept = math.inf  # Masked attention and unknown layers are not modelled, so every layer is recomputed.
+    keys = 2 * item * max((layer.kv_heads * layer.dim for layer in shapes), default=0)  # and values
+    attention = max(1, keys + 2 * item * max((layer.heads * layer.dim for layer in shapes), default=0))
 
     state = _state_bytes(model, config, hardware.ranks)
     allowance: float = _CPU_ALLOWANCE
@@ -103,9 +101,11 @@ def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware
     if hardware.gpu_bytes is not None:  # As many as fit, since only roll-outs in one micro-batch share their prefix.
         each = floor + layers * (attention if config.gradient_checkpointing else kept)
         tokens = int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], allowance / each)))
-    budget = Budget(config.micro_batch_tokens or tokens, config.micro_batch_size, model.pair_cost)
+    budget = Budget(
+        config.micro_batch_tokens or tokens, config.micro_batch_size if backbone.shares else 1, model.pair_cost
+    )
     recomputes = config.gradient_checkpointing
-    return Memory(budget, state, recomputes, allowance, layers, kept, floor, attention, hardware.flash * keys)
+    return Memory(budget, state, recomputes, allowance, layers, kept, floor, attention, flash * keys)
 
 
 def _state_bytes(model: ValueModel, config: TrainerConfig, ranks: int) -> float:
@@ -117,5 +117,5 @@ def _state_bytes(model: ValueModel, config: TrainerConfig, ranks: int) -> float:
     else:  # the weights again, cast for the matrix products
         state += model.compute_dtype.itemsize * sum(size for size, _ in sizes)
     if config.lm_loss_weight:  # Copies of the output layer and of its gradient, and one chunk's logits.
-        state += model.config.vocab_size * (12 * model.config.hidden_size + 10 * CHUNK)
+        state += model.config.vocab_size * (12 * model.backbone.width + 10 * CHUNK)
     return state

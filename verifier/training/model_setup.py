@@ -41,7 +41,7 @@ def load_trainable(folder: Path, config: TrainerConfig) -> ValueModel:
     """New weights follow from the seed, and the caller's random numbers go on as they would have."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = load_model(folder, config.num_labels, config.attention_dropout)
+        model = load_model(folder, config.num_labels, config.attention_dropout, config.max_length)
         if config.lm_loss_weight:
             model.lm_head = load_lm_head(folder)
         choose_trained(model, config)

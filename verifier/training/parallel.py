@@ -21,7 +21,12 @@ def distribute(model: LossModel, sharding: str, ranks: Ranks, idle: MicroBatch) 
         return _shard(model, ranks)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # torch 2.11 has no other name for it.
-        replica = DistributedDataParallel(model.to(ranks.device), broadcast_buffers=False, gradient_as_bucket_view=True)
+        replica = DistributedDataParallel(
+            model.to(ranks.device),
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=not model.model.backbone.shares,
+        )
     # DDP regroups its buckets after the first pass, which changes the order of its sums. With that pass
     # made here, a resumed run adds up exactly as an unbroken one does.
     replica(idle.tree, idle.terms, idle.roll_outs).losses.sum().backward()

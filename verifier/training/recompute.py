@@ -46,10 +46,16 @@ class Recomputed(nn.Module):
         return checkpoint(self.wrapped, *args, use_reentrant=False, **kwargs)
 
 
-def wrap_layers(model: ValueModel) -> None:
+def wrap_layers(model: ValueModel, recompute: bool = True) -> None:
+    """An unshared backbone may hand its layers no plan, so it does its own checkpointing, of every layer."""
+    if not model.backbone.shares:
+        if recompute and model.model.supports_gradient_checkpointing and len(model.layers):
+            renamed = getattr(model.model, "activation_checkpointing_enable", None)  # within transformers 5
+            (renamed or model.model.gradient_checkpointing_enable)({"use_reentrant": False})
+        return
     layers = model.layers
     for index, layer in enumerate(layers):
-        layers[index] = Recomputed(layer, len(layers) - 1 - index, model.known_layers)
+        layers[index] = Recomputed(layer, len(layers) - 1 - index, model.backbone.plain)
 
 
 def compile_layers(model: ValueModel) -> None:
@@ -58,7 +64,7 @@ def compile_layers(model: ValueModel) -> None:
     # Frozen, recomputed and last layers each need graphs of their own, and all count against one limit.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     for layer in model.layers:
-        layer.get_submodule("wrapped").compile(dynamic=True)
+        (layer.wrapped if isinstance(layer, Recomputed) else layer).compile(dynamic=True)
 
 
 def unwrapped_name(name: str) -> str:

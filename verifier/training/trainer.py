@@ -62,9 +62,11 @@ class Trainer:
         model.set_precision(config.precision, ranks.device)
         self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
 
-        wrap_layers(model)
+        wrap_layers(model, config.gradient_checkpointing)
         self.loss_model = LossModel(model).train()
-        self._module = distribute(self.loss_model, config.sharding, ranks, idle_batch(self.objectives, ranks.device))
+        self._module = distribute(
+            self.loss_model, config.sharding, ranks, idle_batch(self.objectives, ranks.device, model.backbone.shares)
+        )
         if config.compile:  # Last, so that it is tuned on a real batch and not on DDP's first, idle one.
             compile_layers(model)
         trained = {unwrapped_name(name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -145,7 +147,14 @@ class Trainer:
         return Scorer(encoder, Engine(model, device, cache_gib=1))
 
     def collator(self, data: RollOuts) -> Collator:
-        return Collator(data, self.objectives, self.memory.budget, self.ranks, self.config.sharding == "fsdp")
+        return Collator(
+            data,
+            self.objectives,
+            self.memory.budget,
+            self.ranks,
+            self.config.sharding == "fsdp",
+            self.model.backbone.shares,
+        )
 
     def update(self, batch: Batch, began: float) -> dict[str, float]:
         """The next step. `began` is when the caller started to wait for `batch`."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
-from verifier.models.storage import check_has_weights, load_config, load_head
+from verifier.models.storage import check_has_weights, load_causal_lm, load_head
 from verifier.runtime.errors import RunError, UserError
 
 
@@ -28,9 +27,7 @@ class LocalPolicy:
         if load_head(folder):
             raise UserError(f"{folder} is a value model, and a policy must be a language model")
         dtype = torch.bfloat16 if has_flash_kernel(device, torch.bfloat16) else torch.float32
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=load_config(folder), dtype=dtype, use_safetensors=True, trust_remote_code=False
-        ).to(device)
+        self._model = load_causal_lm(folder, dtype).to(device)
         self._stops = stop_ids(self._model.generation_config.eos_token_id, prompt_format.end_of_turn_id)
         # The model's own penalties and cut-offs would change what is sampled, unseen.
         self._model.generation_config = transformers.GenerationConfig(eos_token_id=self._stops or None, pad_token_id=0)

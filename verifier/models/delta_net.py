@@ -1,0 +1,100 @@
+"""Gated DeltaNet (Qwen3.5, Qwen3-Next) on a prefix tree.
+
+The convolution reads each token's predecessors along its own path. The recurrence runs on each unforked chain of
+tokens, from the final state of the chain that it hangs from, and autograd sums the children's gradients of that state.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from verifier.models.tree import Tree
+from verifier.runtime.console import log
+
+Kernel = Callable[..., tuple[Tensor, Tensor]]
+
+
+class TreeDeltaNet(nn.Module):
+    """Stands in for the backbone's own layer, with its weights under the same names."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        for name, part in [*layer.named_children(), *layer.named_parameters(recurse=False)]:
+            setattr(self, name, part)
+        self.num_k_heads, self.num_v_heads = layer.num_k_heads, layer.num_v_heads
+        self.head_k_dim, self.head_v_dim, self.activation = layer.head_k_dim, layer.head_v_dim, layer.activation
+
+    def forward(self: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> Tensor:
+        mixed, gate, b, a = self._project(hidden_states[0])
+        mixed = ACT2FN[self.activation](_convolve(mixed, self.conv1d.weight, tree))
+        keys, values = self.num_k_heads * self.head_k_dim, self.num_v_heads * self.head_v_dim
+        q, k, v = mixed.split([keys, keys, values], dim=1)
+        repeats = self.num_v_heads // self.num_k_heads
+        q, k = (x.unflatten(1, (-1, self.head_k_dim)).repeat_interleave(repeats, dim=1) for x in (q, k))
+        decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
+        kernel = (v.is_cuda and v.dtype == torch.bfloat16 and fla_kernel()) or reference_kernel()
+        out = delta_rule(q, k, v.unflatten(1, (-1, self.head_v_dim)), decay, b.sigmoid(), tree, kernel)
+        out = self.norm(out.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
+        return self.out_proj(out.reshape(1, -1, values))
+
+    def _project(self: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+        """[tokens, ...]: queries, keys and values side by side; the output's gate; and the inputs of beta and decay."""
+        if hasattr(self, "in_proj_qkv"):
+            return tuple(part(hidden) for part in (self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a))
+        # Qwen3-Next keeps each key head's share of them together.
+        sizes = [self.head_k_dim] * 2 + [self.num_v_heads // self.num_k_heads * self.head_v_dim] * 2
+        *qkv, gate = (
+            x.flatten(1) for x in self.in_proj_qkvz(hidden).unflatten(1, (self.num_k_heads, -1)).split(sizes, 2)
+        )
+        b, a = (x.flatten(1) for x in self.in_proj_ba(hidden).unflatten(1, (self.num_k_heads, -1)).chunk(2, 2))
+        return torch.cat(qkv, dim=1), gate, b, a
+
+
+@torch.compiler.disable  # Each tree has another shape.
+def _convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
+    """`x` is [tokens, channels], and `weight` [channels, 1, taps]."""
+    inputs, outputs = tree.convolution_index(weight.shape[-1] - 1)
+    laid_out = F.pad(x, (0, 0, 0, 1)).index_select(0, inputs)  # The added row of zeros stands before each root.
+    return F.conv1d(laid_out.T[None], weight, groups=len(weight))[0].T.index_select(0, outputs)
+
+
+@torch.compiler.disable
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, tree: Tree, kernel: Kernel) -> Tensor:
+    """All are [tokens, heads, ...]."""
+    lengths = [chain.stop - chain.start for chain in tree.chains]
+    outputs, states = [], list[Tensor]()
+    with torch.autocast(q.device.type, enabled=False):  # The state stays in fp32.
+        for chain, *qkv, g, b in zip(
+            tree.chains, *(x[None].split(lengths, 1) for x in (q, k, v, decay, beta)), strict=True
+        ):
+            start = None if chain.parent is None else states[chain.parent]
+            out, state = kernel(
+                *qkv, g=g, beta=b, initial_state=start, output_final_state=True, use_qk_l2norm_in_kernel=True
+            )
+            outputs.append(out[0])
+            states.append(state)
+    return torch.cat(outputs)
+
+
+@cache
+def reference_kernel() -> Kernel:
+    """transformers' own in plain torch, without the wrapper that would swap it for another."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    return inspect.unwrap(torch_chunk_gated_delta_rule)
+
+
+@cache
+def fla_kernel() -> Kernel | None:
+    try:
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    except ImportError as error:
+        log.warning("using the slow delta rule in plain torch, as flash-linear-attention does not import: %s", error)
+        return None
+    return chunk_gated_delta_rule
