@@ -45,7 +45,7 @@ class Track:
 def race_training(
     title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track, alone_only: bool = False
 ) -> None:
-    """`alone_only` is for recurrent layers, which the padding-free baseline would run from one roll-out into the next."""
+    """`alone_only` is for recurrent layers, which the padding-free baseline would run across roll-outs."""
     config = TrainerConfig(
         num_labels=3,
         p_dropout=0,

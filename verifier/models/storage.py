@@ -90,7 +90,7 @@ def _text_model(module: nn.Module, config: Any) -> tuple[str, Any]:
     """The name and the part of `module` that takes ids to hidden states, with no image encoder and no output layer."""
     for name, part in module.named_modules():
         of_text = isinstance(part, transformers.PreTrainedModel) and type(part.config) is type(config)
-        if of_text and part.get_output_embeddings() is None:  # type: ignore[operator]
+        if of_text and part.get_output_embeddings() is None:
             return name, part
     raise UserError(f"no part of this {config.model_type} model takes ids to hidden states")
 
