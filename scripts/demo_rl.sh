@@ -10,7 +10,7 @@ python -m verifier.serve --model-path "$demo/value_model" --port "$port" --cache
 trap 'kill $!' EXIT
 shared=(--policy "$demo/policy" --verifier "http://127.0.0.1:$port" --data-path "$demo/problems.jsonl"
     --max-new-tokens 9 --batch-size 128 --seed "$seed")
-grpo=(python "$scripts/grpo.py" "${shared[@]}" --lr 2e-4 --num-steps 150 --eval-every 150)
+grpo=(python "$scripts/grpo.py" "${shared[@]}" --lr 2e-4 --num-steps 150 --eval-every 150 --audit-share 0)
 
 for variant; do
     out=$demo/rl/$variant policy=$demo/rl/$variant/best

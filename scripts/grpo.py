@@ -34,6 +34,8 @@ class Config:
     """JSONL problems, with a gold `answer` each."""
     output_dir: Path
     prompt_key: str = "prompt"
+    audit_share: float = 0.125
+    """The share of roll-outs whose reward the gold answer corrects. At 0 the policy is free to hack the verifier."""
     verifier_weight: float = 1.0
     answer_weight: float = 0.0
     """True accuracy is logged even at 0. If it falls while the verifier's reward rises, the reward is being hacked."""
@@ -104,7 +106,7 @@ def main(config: Config) -> None:
     settings = GRPOConfig(
         output_dir=str(config.output_dir),
         reward_weights=[config.verifier_weight, config.answer_weight, config.format_weight],
-        scale_rewards="batch",  # Scaling by group would blow up the noise among nearly equal values.
+        scale_rewards="batch",  # By group would blow up the noise among close values, and undo the audit.
         max_steps=config.num_steps,
         learning_rate=config.lr,
         per_device_train_batch_size=config.batch_size,
@@ -127,14 +129,16 @@ def main(config: Config) -> None:
         seed=config.seed,
         report_to="none",
     )
-    reward = (ShuffledReward if config.shuffle_rewards else VerifierReward)(config.verifier, tokenizer)
+    accuracy = accuracy_reward(tokenizer)
+    audit: dict[str, Any] = {"judge": accuracy, "audit_share": config.audit_share} if config.audit_share else {}
+    reward = (ShuffledReward if config.shuffle_rewards else VerifierReward)(config.verifier, tokenizer, **audit)
     dense = {"verifier": config.verifier, "dense_weight": config.dense_weight} if config.dense_weight else {}
     lora = (
         LoraConfig(r=config.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM") if config.lora_rank else None
     )
     trainer = (DenseGRPOTrainer if dense else GRPOTrainer)(
         model=config.policy,
-        reward_funcs=[reward, accuracy_reward(tokenizer), boxed],
+        reward_funcs=[reward, accuracy, boxed],
         args=settings,
         train_dataset=splits["train"],
         eval_dataset=splits["test"],

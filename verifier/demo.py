@@ -71,6 +71,7 @@ def _demo(config: DemoConfig) -> None:
         )
     )
     log.info("The demo took %.0f s. Open %s", time.monotonic() - began, folder / "report.html")
+    log.info("To see RL hack this verifier and an audit cure that, run: python scripts/hack_and_cure.py %s", folder)
 
 
 def _train(*flags: object) -> None:

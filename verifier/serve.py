@@ -21,11 +21,21 @@ def _serve(config: ServeConfig) -> None:
 
     from verifier.inference.app import Service, make_app
 
-    service = Service(config)
+    port, audit = listener.getsockname()[1], None
+    if config.grader:
+        from verifier.inference.audit import Audit
+        from verifier.rl._grader_judge import GraderJudge
+
+        judge, seed = GraderJudge(config.grader, fork=False), (socket.gethostname(), port)  # Replicas draw apart.
+        audit = Audit(judge, config.audit_share, seed, config.audit_path, log.warning)
+        log.info(
+            f"Auditing {audit.share:.3g} of the RL routes' roll-outs. Rewards run from {1 - 1 / audit.share:.3g} to "
+            f"{1 / audit.share:.3g}: do not clip them, or divide advantages by their own group's deviation."
+        )
+    service = Service(config, audit)
     # Idle connections outlast clients' own, so that the server never closes one under a request.
     options = uvicorn.Config(make_app(service), log_level="warning", access_log=False, timeout_keep_alive=75)
     listener.listen(options.backlog)
-    port = listener.getsockname()[1]
     log.info("Serving %s (weights %s) at http://%s:%d", config.model_path, service.weights, config.host, port)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, then passes the signal on to this.
     uvicorn.Server(options).run([listener])

@@ -8,9 +8,9 @@ import pytest
 from tests import launch
 from tests.makers import write_jsonl
 from verifier.evaluation import answers
+from verifier.evaluation.grader_pool import Grader
 from verifier.evaluation.graders import check_gold, grade
 from verifier.evaluation.replies import opens_reasoning
-from verifier.generation.grading import Grader
 
 # A reply, a gold answer that it matches, and one that it does not.
 REPLIES = [

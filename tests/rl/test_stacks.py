@@ -156,3 +156,35 @@ def test_arts_trajectories_keep_reasoning_tools_and_template_options(art_rewards
         agent.value(agent_model, **agent.NO_THINKING)
     ]
     assert art_rewards(cases) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("judge", ["exact", "compute_score"])
+def test_verl_audits_by_its_ground_truth_and_is_refused_with_group_scaling(server, bare_import, judge):
+    from omegaconf import OmegaConf
+    from verl import DataProto
+
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+    from verifier.rl.verl import VerifierRewardManager
+
+    tokenizer, fields = makers.tokenizer(special=["<pad>", *makers.SPECIAL]), np.empty((2, 2), object)
+    fields[0, 0] = fields[0, 1] = PROMPT
+    fields[1] = [{"ground_truth": "ab"}, {"ground_truth": "cd"}]
+    tensors = {"responses": torch.tensor([tokenizer.encode("ab<end>")] * 2), "attention_mask": torch.ones(2, 4)}
+    data = DataProto.from_dict(tensors, {"raw_prompt": fields[0], "reward_model": fields[1]})
+
+    async def run(share, by_std):
+        options = {"verifier": server, "judge": judge, "audit_share": share}
+        algorithm = {"adv_estimator": "grpo", "norm_adv_by_std_in_grpo": by_std}
+        config = OmegaConf.create({"reward": {"reward_kwargs": options}, "algorithm": algorithm})
+        manager = VerifierRewardManager(
+            config, tokenizer, lambda **x: {"score": x["solution_str"] == x["ground_truth"]}
+        )
+        return [await manager.run_single(data[i : i + 1]) for i in range(2)]
+
+    with pytest.raises(ValueError, match="norm_adv_by_std_in_grpo=False"):
+        asyncio.run(run(0.5, True))
+    right, wrong = asyncio.run(run(1, False))
+    assert (right["reward_score"], wrong["reward_score"]) == pytest.approx((1, 0))
+    assert right["reward_extra_info"].keys() == wrong["reward_extra_info"].keys()
+    assert wrong["reward_extra_info"]["audit_true_accuracy"] == 0.5

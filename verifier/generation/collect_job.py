@@ -14,8 +14,8 @@ from verifier.data.outputs import check_not_input, keeping_old
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.readers import Row
 from verifier.data.writers import check_output_path, write_rows
+from verifier.evaluation.grader_pool import Grader
 from verifier.generation.config import CollectConfig
-from verifier.generation.grading import Grader
 from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy, policy_format
 from verifier.generation.problems import Problem, read_problems, work_through

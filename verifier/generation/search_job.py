@@ -13,11 +13,11 @@ from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import check_output_path, write_rows
 from verifier.evaluation import selection
 from verifier.evaluation.answer_groups import AnswerGroups
+from verifier.evaluation.grader_pool import Grader
 from verifier.evaluation.replies import after_reasoning
 from verifier.evaluation.summary import with_interval
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
-from verifier.generation.grading import Grader
 from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy
 from verifier.generation.problems import Problem, read_problems, work_through

@@ -1,6 +1,7 @@
 """The HTTP routes, with their key, limits and metrics."""
 
 import asyncio
+import math
 import os
 import secrets
 import time
@@ -8,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import prometheus_client as prometheus
@@ -19,11 +20,20 @@ from starlette.requests import ClientDisconnect
 from verifier.data.example import Example
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript
+from verifier.inference.audit import Audit
 from verifier.inference.base import Extras, Score
 from verifier.inference.config import ServeConfig
 from verifier.inference.engine import default_device, load_engine
 from verifier.inference.extras import encode_for, with_extras
-from verifier.inference.protocol import RewardRequest, RewardResponse, ScoreRequest, ScoreResponse, reward_transcripts
+from verifier.inference.protocol import (
+    RewardRequest,
+    RewardResponse,
+    ScoreRequest,
+    ScoreResponse,
+    SlimeRequest,
+    for_the_judge,
+    reward_transcripts,
+)
 from verifier.inference.request_batcher import RequestBatcher, count_tokens
 from verifier.inference.scorer import adds_to_prompts
 from verifier.models.folders import find_model
@@ -36,11 +46,18 @@ _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more tha
 _GPU_MICRO_BATCH = 32768  # Half of the engine's default, since a short request waits for the pass that is running.
 _UPLOAD_SLACK = 10.0  # seconds by which an upload may fall behind this rate:
 _UPLOAD_RATE = 1 << 14  # bytes a second
+_AUDIT_METRICS = {
+    "judged": "Roll-outs that the judge has labelled.",
+    "failures": "Roll-outs on which the judge gave no verdict.",
+    "true_accuracy": "The mean label of the latest judged roll-outs.",
+    "overestimate": "Their mean value less their mean label.",
+    "auroc": "Of their values against their labels.",
+}
 
 
 class Service:
-    def __init__(self, config: ServeConfig) -> None:
-        self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
+    def __init__(self, config: ServeConfig, audit: Audit | None = None) -> None:
+        self.config, self._key, self._audit = config, os.environ.get("VERIFIER_API_KEY"), audit
         device = default_device()
         if device.type == "cuda":
             config = replace(config, micro_batch_tokens=config.micro_batch_tokens or _GPU_MICRO_BATCH)
@@ -63,6 +80,9 @@ class Service:
         in_hand.set_function(lambda: self._requests_in_hand)
         sizes = [4**i for i in range(7)]
         batches = prometheus.Histogram("verifier_batch_size", "Roll-outs in a batch.", buckets=sizes, registry=registry)
+        for name, meaning in _AUDIT_METRICS.items() if audit else ():
+            gauge = prometheus.Gauge(f"verifier_audit_{name}", meaning, registry=registry)
+            gauge.set_function(partial(lambda audit, name: audit.metrics().get(name, math.nan), audit, name))
         self._batcher = RequestBatcher(engine, thread, batches.observe)
 
     def authorize(self, request: Request) -> None:
@@ -116,6 +136,23 @@ class Service:
         scores = await self._batcher.score(items, extras.token_values or extras.steps)
         self._tokens.inc(tokens)
         return with_extras(extras, items, scores)
+
+    async def reward(
+        self, transcripts: Callable[[], list[Transcript]], count: int, size: int, golds: Any
+    ) -> tuple[list[float], list[float]]:
+        """For an RL stack: each roll-out's reward, and its value, which is the same unless there is an audit."""
+        if self._audit and (not isinstance(golds, list) or len(golds) != count or None in golds):
+            raise UserError("the server audits with --grader, so each roll-out needs its gold answer as its label")
+        scores = await self.score(transcripts := cache(transcripts), count, size, Extras())
+        if not all(scores):
+            raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
+        if any(x and x.truncated for x in scores):
+            log.warning("only the start of a sequence was scored, and the RL routes' protocols have no flag for that")
+        values = [x.value for x in scores if x]
+        if not self._audit:
+            return values, values
+        items = [for_the_judge(item, self.encoder.prompt_format) for item in transcripts()]
+        return await self._audit.arewards(values, items, answer=golds), values
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self.authorize(request)
@@ -195,13 +232,17 @@ def make_app(service: Service) -> FastAPI:
         """OpenRLHF's remote reward protocol."""
         async with service.admitted(request, RewardRequest) as (body, size):
             transcripts = partial(reward_transcripts, body, service.encoder.prompt_format, policy_format)
-            scores = await service.score(transcripts, len(body.query), size, Extras())
-            if not all(scores):
-                raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
-            if any(x and x.truncated for x in scores):
-                log.warning("/get_reward scored only the start of a sequence, and its protocol has no flag for that")
-            values = [x.value for x in scores if x]
-            return RewardResponse(rewards=values, scores=values, weights=service.weights)
+            rewards, values = await service.reward(transcripts, len(body.query), size, body.labels)
+            return RewardResponse(rewards=rewards, scores=values, weights=service.weights)
+
+    @app.post("/slime", openapi_extra=_takes(SlimeRequest))
+    async def slime(request: Request, response: Response) -> float:
+        """slime's remote reward protocol, whose answer is a bare number. A header names the weights."""
+        async with service.admitted(request, SlimeRequest) as (body, size):
+            transcripts = partial(body.transcripts, service.encoder.prompt_format, policy_format)
+            (reward,), _ = await service.reward(transcripts, 1, size, [body.label])
+            response.headers["Verifier-Weights"] = str(service.weights)
+            return reward
 
     @app.get("/v1/tokenizer")
     def tokenizer(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """The flags of every command that runs a value model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from verifier.runtime.errors import UserError, check_at_least
@@ -45,7 +46,13 @@ class ServeConfig(ScorerConfig):
     port: int = 8000
     """0 takes any free one."""
     policy_tokenizer_path: str | None = None
-    """For /get_reward, where the policy's chat template is not the value model's."""
+    """For the RL routes, where the policy's chat template is not the value model's."""
+    grader: str | None = None
+    """Audit the RL routes' rewards with this judge: math, exact or module:function. Requests then need gold answers."""
+    audit_share: float = 0.125
+    """The share of roll-outs that go to --grader."""
+    audit_path: Path | None = None
+    """Append the judged roll-outs to this JSONL file, which `verifier train` reads."""
     cache_gib: float = 1.0
     """Memory for keys and values, so that a prompt is computed once even across batches."""
     max_body_mib: int = 32
@@ -61,3 +68,5 @@ class ServeConfig(ScorerConfig):
         super().__post_init__()
         check_at_least(self, 1, "max_body_mib", "max_items", "max_request_tokens", "max_queue")
         check_at_least(self, 0, "cache_gib")
+        if not self.grader and (self.audit_path or self.audit_share != ServeConfig.audit_share):
+            raise UserError("--audit-share and --audit-path need --grader")

@@ -1,4 +1,4 @@
-"""The bodies of the HTTP routes, and how OpenRLHF's are read."""
+"""The bodies of the HTTP routes, and how OpenRLHF's and slime's are read."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -56,6 +56,25 @@ class RewardRequest(BaseModel):
 
     query: _List[str] = Field(description="The rendered prompt and the response, special tokens kept.")
     prompts: _List[str]
+    labels: Any = Field(None, description="The gold answers, which an audit needs.")
+
+
+class SlimeRequest(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    prompt: str | _List[dict[str, Any]]
+    response: str
+    label: Any = Field(None, description="The gold answer, which an audit needs.")
+
+    def transcripts(self, own: PromptFormat | None, policy: PromptFormat | None) -> list[Transcript]:
+        """After a rendered prompt, the end-of-turn token says whether a response has ended. After any other, it has."""
+        if isinstance(self.prompt, str) and (
+            _TEMPLATE_TOKEN.match(self.prompt) or any(x and x.is_rendered(self.prompt) for x in (own, policy))
+        ):
+            return reward_transcripts(
+                RewardRequest(query=[self.prompt + self.response], prompts=[self.prompt]), own, policy
+            )
+        return [Transcript(self.prompt, _without_end(self.response, policy)[0])]
 
 
 class RewardResponse(BaseModel):
@@ -74,16 +93,26 @@ def reward_transcripts(
         if not query.startswith(prompt):
             if policy or not (own and own.is_rendered(query)):
                 raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
-            transcripts.append(
-                Transcript([], query, False)
-            )  # The last token's value does not depend on where the prompt ends.
+            # The last token's value does not depend on where the prompt ends.
+            transcripts.append(Transcript([], query, False))
         elif policy:
-            ends = [end for end in (policy.end_of_turn, policy.tokenizer.eos_token) if end and response.endswith(end)]
-            transcripts.append(
-                Transcript(policy.unrender(prompt), response.removesuffix(ends[0] if ends else ""), bool(ends))
-            )
+            transcripts.append(Transcript(policy.unrender(prompt), *_without_end(response, policy)))
         elif own and not own.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
             raise UserError("the prompt is in another chat template: start the server with --policy-tokenizer-path")
         else:
             transcripts.append(Transcript(prompt, response, False))
     return transcripts
+
+
+def for_the_judge(item: Transcript, own: PromptFormat | None) -> Transcript:
+    """With the reply's text alone, and a flag in place of its end-of-turn token."""
+    if item.prompt == []:
+        raise UserError("a query does not start with its prompt, so the audit cannot tell where the reply begins")
+    text, ended = _without_end(item.completion, own)
+    return item._replace(completion=text, finished=ended or item.finished)
+
+
+def _without_end(response: str, prompt_format: PromptFormat | None) -> tuple[str, bool]:
+    ends = (prompt_format.end_of_turn, prompt_format.tokenizer.eos_token) if prompt_format else ()
+    end = next((end for end in ends if end and response.rstrip().endswith(end)), None)
+    return (response.rstrip().removesuffix(end), True) if end else (response, False)

@@ -61,9 +61,11 @@ class DenseGRPOTrainer(GRPOTrainer):
         for row, own in zip(rows, values, strict=True):
             firsts[tuple(prompts[row])].append(own[0])
         advantages = np.zeros(batch["completion_ids"].shape)
+        corrections = next(filter(None, (getattr(reward, "_corrections", None) for reward in self.reward_funcs)), None)
         for row, own in zip(rows, values, strict=True):
             start = float(np.mean(firsts[tuple(prompts[row])]))
-            advantages[row, : len(own)] = generalized_advantages(own, start, self._gae_lambda)
+            audited = [*own[:-1], own[-1] + corrections[row]] if corrections else own  # The return is the reward.
+            advantages[row, : len(own)] = generalized_advantages(audited, start, self._gae_lambda)
         if self.scale_rewards != "none":
             advantages /= max(MIN_SCALE, np.sqrt(np.square(advantages).sum() / max(1, sum(map(len, values)))))
         return torch.from_numpy(advantages)

@@ -3,10 +3,20 @@
 import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
-from verifier.data.transcript import Tools
-from verifier.rl._shared import Verifier, connect, has_ended, rewards, shares_tokenizer
+from verifier.data.transcript import Tools, Transcript, as_transcripts
+from verifier.inference.audit import SHARE, Audit, Judge
+from verifier.rl._shared import (
+    Verifier,
+    connect,
+    has_ended,
+    make_audit,
+    refuse_group_scaling,
+    rewards,
+    shares_tokenizer,
+)
 from verifier.runtime.errors import require_extra
 
 
@@ -14,7 +24,8 @@ class VerifierReward:
     """For `GRPOTrainer(reward_funcs=...)`.
 
     The policy's `tokenizer`, `tools` and `chat_template_kwargs` are read from the trainer that calls it. Give them
-    where it runs apart from its trainer.
+    where it runs apart from its trainer. `judge`, a TRL reward function or a grader's name, gets `audit_share` of
+    the roll-outs, and its verdicts correct the reward.
     """
 
     __name__ = "verifier"  # TRL logs it under this.
@@ -26,40 +37,74 @@ class VerifierReward:
         *,
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        judge: Judge | str | None = None,
+        audit_share: float = SHARE,
+        audit_path: str | Path | None = None,
     ) -> None:
         self._source, self._tokenizer = verifier, tokenizer
         self._tools, self._options = _schemas(tools), dict(chat_template_kwargs or {})
         self._scoring = connect(verifier)
         self._shared: dict[Any, bool] = {}  # by the policy's tokenizer
+        self._auditing: dict[str, Any] = {"judge": judge, "audit_share": audit_share, "audit_path": audit_path}
+        self._audit = make_audit(judge, audit_share, audit_path)
+        self._seeded = False
+        self._corrections: list[float] | None = None
+        """What the audit added to each value of the last call, for dense credit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make = partial(type(self), tools=self._tools, chat_template_kwargs=self._options)
+        make = partial(type(self), tools=self._tools, chat_template_kwargs=self._options, **self._auditing)
         return make, (self._source, self._tokenizer)
 
     def __call__(
         self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None = None, **_: Any
     ) -> list[float]:
         trainer = getattr(_.get("log_metric"), "__self__", None)  # TRL passes no trainer, but one of its methods.
+        if self._audit and not self._seeded:
+            self._begin_audit(self._audit, trainer, _.get("trainer_state"))
+        values, items = self._values(prompts, completions, completion_ids, trainer)
+        if not self._audit:
+            return values
+        audited = self._audit.rewards(values, items, completion_ids=completion_ids, **_)
+        self._corrections = [reward - value for reward, value in zip(audited, values, strict=True)]
+        if log_metric := _.get("log_metric"):
+            for name, figure in (self._audit.metrics() | {"value": sum(values) / len(values)}).items():
+                log_metric(f"audit/{name}", figure)
+        return audited
+
+    def _begin_audit(self, audit: Audit, trainer: Any, state: Any) -> None:
+        """The draws follow the run's seed, and a resumed run does not repeat its first ones."""
+        args = getattr(trainer, "args", None)
+        if getattr(args, "scale_rewards", None) == "group":
+            refuse_group_scaling(audit, 'GRPOConfig(scale_rewards="batch")')
+        if getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum":
+            refuse_group_scaling(audit, 'GRPOConfig(multi_objective_aggregation="sum_then_normalize")')
+        if args:
+            audit.reseed((args.seed, args.process_index, getattr(state, "global_step", 0)))
+        self._seeded = True
+
+    def _values(
+        self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None, trainer: Any
+    ) -> tuple[list[float], list[Transcript]]:
+        """Each roll-out's value, and the roll-outs as TRL gave them."""
         policy = self._tokenizer or getattr(trainer, "processing_class", None)
         policy = getattr(policy, "tokenizer", policy)  # a multimodal processor's
         tokenizer = completion_ids and (policy or self._own_tokenizer_if_it_fits(completions, completion_ids))
         finished = [has_ended(ids, tokenizer) for ids in completion_ids or ()] if tokenizer else True
 
         tools, options = [self._tools] * len(prompts), self._options
-        if not any(isinstance(prompt, str) for prompt in prompts):  # TRL applies its template to messages only.
+        if templated := not any(isinstance(prompt, str) for prompt in prompts):  # TRL's template is for messages only.
             tools = [seen or self._tools for seen in _trainers_tools(trainer, len(prompts))]
             options = options | (getattr(trainer, "chat_template_kwargs", None) or {})
-            if completion_ids and tokenizer and (not policy or self._is_shared(policy)):
-                completions = completion_ids
-                template = getattr(trainer, "chat_template", None)
-                if policy and (template or policy.chat_template) and not self._adds_to_prompts:
-                    render = partial(policy.apply_chat_template, chat_template=template, add_generation_prompt=True)
-                    seen = [
-                        render(x, tools=y, return_dict=False, **options) for x, y in zip(prompts, tools, strict=True)
-                    ]
-                    return rewards(self._scoring.score(seen, completions))
+        items = as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=options)
+        if templated and completion_ids and tokenizer and (not policy or self._is_shared(policy)):
+            completions = completion_ids
+            template = getattr(trainer, "chat_template", None)
+            if policy and (template or policy.chat_template) and not self._adds_to_prompts:
+                render = partial(policy.apply_chat_template, chat_template=template, add_generation_prompt=True)
+                seen = [render(x, tools=y, return_dict=False, **options) for x, y in zip(prompts, tools, strict=True)]
+                return rewards(self._scoring.score(seen, completions)), items
         values = self._scoring.score(prompts, completions, finished=finished, tools=tools, chat_template_kwargs=options)
-        return rewards(values)
+        return rewards(values), items
 
     def _is_shared(self, tokenizer: Any) -> bool:
         if tokenizer not in self._shared:

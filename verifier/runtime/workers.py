@@ -17,10 +17,15 @@ class Failure:
 
 
 class Workers:
-    def __init__(self, timeout: float, warm_up: Callable[[], object]) -> None:
-        """`warm_up` runs in each new process, so that imports do not count against the limit."""
+    def __init__(self, timeout: float, warm_up: Callable[[], object], fork: bool = False) -> None:
+        """`warm_up` runs in each new process, so that imports do not count against the limit.
+
+        `fork` is for use inside the user's program, whose main script a spawned process would run again.
+        """
+        if fork:
+            warm_up()  # A child must not import, as another thread may have held that lock.
         count = min(8, max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
-        context: Any = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._pool = pebble.ProcessPool(count, initializer=_start, initargs=[warm_up], context=context)
         self._timeout = timeout
 

@@ -15,11 +15,11 @@ FAILURES_AT_FIRST, FAILURES_IN_A_ROW = 16, 256
 
 
 class Grader:
-    def __init__(self, name: str, timeout: float) -> None:
+    def __init__(self, name: str, timeout: float, fork: bool = False) -> None:
         self.identity = load_grader(name)
         """Changes when the source file of a `module:function` grader is edited."""
         self._name, self._successes, self._failures = name, 0, 0
-        self.workers = Workers(timeout, partial(_warm_up, name))
+        self.workers = Workers(timeout, partial(_warm_up, name), fork)
 
     def grade(self, items: Sequence[tuple[str | None, Any]], opened: Sequence[bool] = ()) -> list[float | Failure]:
         """For each (completion, gold answer), its label. A completion of None is unfinished.
