@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import random
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +52,7 @@ def run(demo: Path, variant: Variant, seed: int, num_steps: int) -> dict[str, An
     from verifier.runtime.allocator import keep_freed_memory
     from verifier.runtime.files import write_json
 
+    warnings.simplefilter("ignore", FutureWarning)  # TRL's, about its own settings
     keep_freed_memory()
     torch.set_num_threads(1)
     transformers.set_seed(seed)
