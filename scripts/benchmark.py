@@ -13,14 +13,16 @@ import transformers
 import tyro
 from bench import workloads
 from bench.counts import count_work, time_start_up
-from bench.inference import race_search, race_server
+from bench.inference import race_reward_model, race_search, race_server
 from bench.races import Track, race_scoring, race_training
 
 from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
 from verifier.data.writers import write_rows
 from verifier.models.folders import find_model
-from verifier.models.storage import load_model, save_model
+from verifier.models.heads import Head
+from verifier.models.saving import save_model
+from verifier.models.storage import load_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, start_logging
 
@@ -32,6 +34,7 @@ Workload = Literal[
     "turns-4",
     "turns-8",
     "qwen3.5",
+    "reward-model",
     "rl",
     "unshared",
     "search",
@@ -72,7 +75,7 @@ def main(config: Config, scratch: Path) -> None:
         return workloads.load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20, problem_key)
 
     def value_model() -> Path:
-        model, folder = load_model(backbone, new_head=3), Path(tempfile.mkdtemp(dir=scratch))
+        model, folder = load_model(backbone, Head(3)), Path(tempfile.mkdtemp(dir=scratch))
         save_model(folder, model, model.state_dict())
         return folder
 
@@ -100,6 +103,8 @@ def main(config: Config, scratch: Path) -> None:
             race_scoring("no sharing", backbone, data, 64, 1, track)
         elif name == "search":
             race_search(value_model(), 1024 // shrink, track)
+        elif name == "reward-model":
+            race_reward_model(backbone, 1024 // shrink, track)
         elif name == "serve":
             race_server(value_model(), 1024 // shrink, track)
         elif name == "counts":

@@ -21,6 +21,7 @@ COMMANDS = {
     "collect": "Make training data for your own policy and problems.",
     "search": "Solve problems by beam search, guided by a value model.",
     "serve": "Serve a value model over HTTP, as the reward in RL.",
+    "export": "Copy a value model into a layout that transformers, vLLM or SGLang loads.",
     "demo": "Make a tiny policy, train a value model for it and show the result, offline.",
 }
 

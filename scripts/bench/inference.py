@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
+from transformers import AutoModelForSequenceClassification
 
 from bench.measure import Contender, race
 from bench.races import Track
@@ -39,6 +41,39 @@ def race_search(folder: Path, block: int, track: Track) -> None:
         ],
     }
     race("Scoring: a search of 8 blocks", contenders, track.rounds, track.device, track.tolerance)
+
+
+def race_reward_model(backbone: Path, completion: int, track: Track) -> None:
+    """A stock sequence classifier on RL groups of 16, here and in transformers' own sorted, padded batches."""
+    folder = backbone.with_name("reward_model")
+    stock = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=1, pad_token_id=VOCABULARY - 1)
+    stock.save_pretrained(folder)
+    stock.to(track.device, torch.bfloat16 if track.precision == "bf16" else torch.float32)
+    scorer, rows = (
+        Scorer.from_pretrained(folder, precision=track.precision, cache_gib=0),
+        rl_rows(4 * (track.rounds + 1), completion),
+    )
+    prompts, completions = ([ids for row in rows for ids in row[name]] for name in ("roll_in_ids", "roll_outs_ids"))
+
+    @torch.inference_mode()
+    def padded(number: int) -> list[float]:
+        """Padding is on the right, so it needs no mask, and is faster without."""
+        ids = {i: torch.tensor(prompts[i] + completions[i]) for i in range(64 * number, 64 * number + 64)}
+        order, values = sorted(ids, key=lambda i: -len(ids[i])), dict[int, float]()
+        while order:
+            count = max(1, (65536 if track.device.type == "cuda" else 4096) // len(ids[order[0]]))
+            members, order = order[:count], order[count:]
+            batch = torch.nn.utils.rnn.pad_sequence([ids[i] for i in members], True, VOCABULARY - 1).to(track.device)
+            values.update(
+                zip(members, stock(batch, use_cache=False).logits[:, 0].float().sigmoid().tolist(), strict=True)
+            )
+        return [values[i] for i in ids]
+
+    contenders: dict[str, Contender] = {
+        "prefix tree": lambda i: scorer.score(prompts[64 * i : 64 * i + 64], completions[64 * i : 64 * i + 64]),
+        "transformers, sorted and padded": padded,
+    }
+    race("Scoring: a stock reward model on RL groups of 16", contenders, track.rounds, track.device, track.tolerance)
 
 
 def race_server(folder: Path, completion: int, track: Track) -> None:

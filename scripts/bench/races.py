@@ -17,6 +17,7 @@ from verifier.data.packing import pack
 from verifier.data.sampler import Sampler
 from verifier.inference.config import Precision
 from verifier.inference.engine import Engine
+from verifier.models.heads import Head
 from verifier.models.storage import load_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Outcome
@@ -122,7 +123,7 @@ def _time_steps(trainer: Trainer, step: Contender, batches: list[list[RollOut]],
 
 
 def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track) -> None:
-    model = load_model(folder, new_head=3)
+    model = load_model(folder, Head(3))
     model.set_precision(track.precision, track.device)
     engine = Engine(model.freeze().to(track.device), track.device)
     baseline = Baseline(folder, model)

@@ -18,6 +18,7 @@ from tests.training.test_resume import assert_same_run
 from verifier import Client, Scorer, Trainer
 from verifier.data.load_balance import Budget
 from verifier.models import attention, backbone
+from verifier.models.heads import Head
 from verifier.models.storage import load_model
 from verifier.runtime.ranks import Ranks, join_ranks
 
@@ -100,7 +101,7 @@ def test_a_family_whose_layers_hide_their_window_runs_unshared_and_says_so_once(
     monkeypatch.setattr(
         attention, "_tree_attention", lambda *args, **more: attend(*args, **more | {"sliding_window": None})
     )
-    assert not any(load_model(tmp_path, new_head=3).backbone.shares for _ in range(2))
+    assert not any(load_model(tmp_path, Head(3)).backbone.shares for _ in range(2))
     assert capsys.readouterr().out.count("one roll-out at a time") == 1
 
 

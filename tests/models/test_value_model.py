@@ -8,7 +8,9 @@ import transformers
 from tests import makers
 from verifier.data.packing import pack
 from verifier.models.exactness import check_length
-from verifier.models.storage import load_model, save_model
+from verifier.models.heads import Head
+from verifier.models.saving import save_model
+from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import dropout_mask
 from verifier.models.values import log_odds
@@ -27,7 +29,7 @@ def tree_logits(model, sequences, dropout=0.0, seed=0):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])
 def test_each_sequence_of_a_tree_gets_the_values_it_has_alone(tmp_path, family):
-    model = load_model(makers.save_lm(tmp_path, family), new_head=3)
+    model = load_model(makers.save_lm(tmp_path, family), Head(3))
     plain = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="eager")
     sequences = makers.random_sequences(np.random.default_rng(1), 12, 120)
     for sequence, logits in zip(sequences, tree_logits(model, sequences), strict=True):
@@ -53,14 +55,14 @@ def test_the_papers_checkpoint_loads_here_and_ours_loads_in_its_architecture(tmp
 def test_a_backbone_with_other_weight_names_is_saved_and_loaded(tmp_path):
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "lm")
-    model = load_model(tmp_path / "lm", new_head=1)
+    model = load_model(tmp_path / "lm", Head(1))
     save_model(tmp_path, model, model.state_dict())
     assert torch.equal(tree_logits(load_model(tmp_path), [[1, 2, 3]])[0], tree_logits(model, [[1, 2, 3]])[0])
 
 
 def test_a_backbone_that_reads_later_tokens_is_refused(tmp_path):
     with pytest.raises(UserError, match="needs a causal backbone"):
-        load_model(makers.save_lm(tmp_path, "bert", is_decoder=False), new_head=3)
+        load_model(makers.save_lm(tmp_path, "bert", is_decoder=False), Head(3))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_pickled_weights_are_not_read(tmp_path):
     makers.config().save_pretrained(tmp_path)
     torch.save({}, tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="pickled"):
-        load_model(tmp_path, new_head=3)
+        load_model(tmp_path, Head(3))
 
 
 def test_the_value_is_the_softmax_of_class_one():
@@ -119,7 +121,7 @@ def test_what_the_backward_pass_keeps_grows_linearly_with_length(value_model):
 
 def test_loaded_weights_are_aligned_and_do_not_depend_on_their_file(tmp_path):
     folder = makers.save_lm(tmp_path)
-    model = load_model(folder, new_head=3)
+    model = load_model(folder, Head(3))
     before = tree_logits(model, [np.arange(9)])[0]
     with (folder / "model.safetensors").open("r+b") as file:
         file.write(bytes((folder / "model.safetensors").stat().st_size))

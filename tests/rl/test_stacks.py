@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests import agent, launch, makers
-from verifier import Scorer
+from verifier import Scorer, Trainer
 from verifier.rl.arbor import VerifierBatches
 
 ROOT = Path(__file__).parents[2]
@@ -188,3 +188,24 @@ def test_verl_audits_by_its_ground_truth_and_is_refused_with_group_scaling(serve
     assert (right["reward_score"], wrong["reward_score"]) == pytest.approx((1, 0))
     assert right["reward_extra_info"].keys() == wrong["reward_extra_info"].keys()
     assert wrong["reward_extra_info"]["audit_true_accuracy"] == 0.5
+
+
+@pytest.mark.stacks
+def test_verls_loader_takes_a_linear_head_as_its_critic(lm, tmp_path, monkeypatch):
+    """It asks for flash attention, which a CPU has not, so that one argument is changed on the way."""
+    from transformers import AutoConfig, AutoModelForTokenClassification
+    from verl.utils.model import load_valuehead_model
+
+    trainer = Trainer.from_pretrained(lm, head="linear", max_lr=1e-2)
+    for _ in range(5):
+        trainer.step([[6]], [[7, 8]], [0.5])
+    trainer.save(tmp_path / "critic")
+    load = AutoModelForTokenClassification.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForTokenClassification, "from_pretrained", lambda **x: load(**x | {"attn_implementation": "sdpa"})
+    )
+    critic = load_valuehead_model(
+        tmp_path / "critic", torch.float32, AutoConfig.from_pretrained(tmp_path / "critic"), False
+    )
+    values = critic(torch.tensor([[6, 7, 8]])).logits[0, 1:, 0].tolist()
+    assert min(values) > 0 and values == pytest.approx(trainer.scorer().token_values([[6]], [[7, 8]])[0], abs=1e-5)

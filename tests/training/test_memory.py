@@ -8,6 +8,7 @@ from tests import makers
 from tests.models import families
 from tests.training.test_gradients import make_trainer
 from verifier.models import attention
+from verifier.models.heads import Head
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.objectives.next_token import CHUNK
@@ -46,7 +47,7 @@ def test_as_many_layers_keep_their_activations_as_the_allowance_holds(tmp_path, 
 
 
 def test_a_gpus_default_micro_batch_follows_its_free_memory(lm, monkeypatch):
-    gpu, config, model = torch.device("cuda", 0), TrainConfig(), load_model(lm, new_head=3)
+    gpu, config, model = torch.device("cuda", 0), TrainConfig(), load_model(lm, Head(3))
     tokens = []
     for free in (1 << 20, 1 << 28, 1 << 29, 1 << 40):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
@@ -56,7 +57,7 @@ def test_a_gpus_default_micro_batch_follows_its_free_memory(lm, monkeypatch):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "llama", "mistral"])
 def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch, family):
-    model = load_model(makers.save_lm(tmp_path, family, num_hidden_layers=3), new_head=3).train()
+    model = load_model(makers.save_lm(tmp_path, family, num_hidden_layers=3), Head(3)).train()
     wrap_layers(model)
     attend, calls, counts, gradients = attention.blockwise_attention, [], [], []
     monkeypatch.setattr(attention, "blockwise_attention", lambda *args: calls.append(1) or attend(*args))
@@ -73,14 +74,14 @@ def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch,
 
 
 def test_attention_is_kept_before_whole_layers_are(lm):
-    memory = estimate_memory(load_model(lm, new_head=3), TrainConfig(), Hardware(1, None, False))
+    memory = estimate_memory(load_model(lm, Head(3)), TrainConfig(), Hardware(1, None, False))
     plans = [replace(memory, allowance=size).plan(TREE) for size in range(0, 10**8, 10**5)]
     assert list(dict.fromkeys(plans)) == [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2)]
 
 
 def test_a_gpu_sets_memory_aside_for_the_next_token_loss(lm, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 30, 1 << 30))
-    model, ranks = load_model(lm, new_head=3), Hardware.of(Ranks(0, 1, torch.device("cuda", 0)), torch.float32)
+    model, ranks = load_model(lm, Head(3)), Hardware.of(Ranks(0, 1, torch.device("cuda", 0)), torch.float32)
     plain, with_loss = (estimate_memory(model, TrainConfig(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
     assert plain - with_loss > 4 * CHUNK * model.config.vocab_size  # one chunk's logits
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from verifier.data.example import Example, Span, spans_of
 from verifier.data.messages import as_content
 from verifier.data.prompt_format import Piece, PromptFormat
+from verifier.data.reward_models import Reading
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
@@ -74,6 +75,7 @@ class Encoder:
     vocabulary: int
     max_length: int
     overlong: Literal["refuse", "truncate", "skip"]
+    reading: Reading | None = None
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -85,8 +87,12 @@ class Encoder:
         """None stands for one that is skipped."""
         places = places or [f"item {i}" for i in range(len(transcripts))]
         fitted = []
-        for example, place in zip(encode(self.prompt_format, transcripts, places, offsets), places, strict=True):
+        transcripts = list(map(self.reading.before, transcripts)) if self.reading else transcripts
+        examples = encode(self.prompt_format, transcripts, places, offsets)
+        for example, item, place in zip(examples, transcripts, places, strict=True):
             with located(place):
+                if self.reading:
+                    example = self.reading.after(example, item, self.prompt_format)
                 fitted.append(self._fit(example))
         return fitted
 

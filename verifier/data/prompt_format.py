@@ -280,6 +280,13 @@ class PromptFormat:
         first = self._added_tokens.match(text)
         return tuple(token for token in (self._bare.bos, first and first[0]) if token)
 
+    @cached_property
+    def chat_ending(self) -> str:
+        """What the template writes after a whole chat's last end-of-turn token."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
+        after = self._bare.apply(turns, reply=False).partition(SLOT)[2]
+        return after.partition(self.end_of_turn)[2] if self.end_of_turn else ""
+
     def _find_end_of_turn(self) -> str:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
         token = self._added_tokens.match(self._bare.apply(turns, reply=False).partition(SLOT)[2].lstrip())

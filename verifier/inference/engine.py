@@ -13,7 +13,8 @@ from torch import Tensor
 from verifier.data.encoder import Encoder
 from verifier.data.example import Example
 from verifier.data.packing import common_prefix, pack, prefix_order
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.prompt_format import RECORD_FILE, PromptFormat
+from verifier.data.reward_models import Reading
 from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
@@ -24,7 +25,7 @@ from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.models.values import log_odds, tempered
-from verifier.runtime.console import log
+from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
 
@@ -89,7 +90,7 @@ class Engine:
         else:
             tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
             logits = self.model(tree, np.concatenate(reads))
-        logits = logits.cpu().double()  # In fp32, confident values would all round to 1.
+        logits = self.model.as_logits(logits.cpu()).double()  # In fp32, confident values would all round to 1.
         return _as_scores(items, tempered(logits, self.temperature), [len(read) for read in reads], token_values)
 
 
@@ -128,9 +129,21 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     prompt_format = PromptFormat.load(folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs)
-    encoder = Encoder(prompt_format, model.config.vocab_size, max_length, config.overlong)
+    encoder = Encoder(prompt_format, model.config.vocab_size, max_length, config.overlong, _reading(model, folder))
     model = for_inference(model, config.precision, device)
     return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
+
+
+def _reading(model: ValueModel, folder: Path) -> Reading | None:
+    """One that we exported was trained on our own ids, whatever its layout."""
+    trained_at = "tokens" if (folder / RECORD_FILE).exists() else model.head_design.trained_at
+    if trained_at == "tokens":
+        return None
+    if trained_at == "end":
+        warn_once(f"{folder} was trained on whole chats, so only its last value means something")
+    return Reading(
+        trained_at, getattr(model.config, "pad_token_id", None) if model.head_design.kind == "linear" else None
+    )
 
 
 def for_inference(model: ValueModel, precision: Precision, device: torch.device) -> ValueModel:

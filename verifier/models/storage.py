@@ -1,16 +1,12 @@
-"""A value model's weights and config as a Hugging Face folder, in the paper's names. Only safetensors are read."""
+"""Loading a model from a Hugging Face folder. Only safetensors are read."""
 
 import copy
-import json
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_MAPPING,
@@ -22,12 +18,12 @@ from transformers import (
 from verifier.models.backbone import TREE_FAMILIES, Backbone
 from verifier.models.exactness import choose_path
 from verifier.models.folders import weight_files
+from verifier.models.heads import Head, read_head, read_weights
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
 
 FORMAT_VERSION = 1
-HEAD_WEIGHTS = {"score.0.weight", "score.2.weight"}
 _EMBEDDINGS = [f"{model}.embed_tokens." for model in ("model", "model.language_model", "language_model.model")]
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
@@ -95,33 +91,22 @@ def _text_model(module: nn.Module, config: Any) -> tuple[str, Any]:
     raise UserError(f"no part of this {config.model_type} model takes ids to hidden states")
 
 
-def load_head(folder: Path) -> dict[str, Tensor]:
-    """The value head's weights; empty for a model that has none."""
-    head = _read_weights(folder, "score.")
-    if head.keys() & HEAD_WEIGHTS and head.keys() != HEAD_WEIGHTS:
-        raise UserError(f"{folder} has a head of another design: {', '.join(sorted(head))}")
-    return head if head.keys() == HEAD_WEIGHTS else {}
-
-
-def head_size(folder: Path) -> int | None:
-    """The labels of the folder's value head, if it has one. Where the weights are not at hand, by its config."""
-    if not weight_files(folder):
-        config = load_config(folder)
-        return config.num_labels if any(x.endswith("ForClassifier") for x in config.architectures or ()) else None
-    head = load_head(folder)
-    return len(head["score.2.weight"]) if head else None
+def head_of(folder: Path) -> Head | None:
+    return read_head(folder, _load_whole_config(folder))[0]
 
 
 def load_model(
-    folder: Path, new_head: int | None = None, attention_dropout: float = 0.0, max_length: int | None = None
+    folder: Path, new_head: Head | None = None, attention_dropout: float = 0.0, max_length: int | None = None
 ) -> ValueModel:
-    """The model in fp32 on the CPU. A plain LM gets a random head with `new_head` labels, or is refused."""
+    """The model in fp32 on the CPU. With `new_head`, a random one takes the place of any head of another design."""
     check_has_weights(folder)
-    whole, head = _load_whole_config(folder), load_head(folder)
-    config = _text_config(whole)
-    num_labels = len(head["score.2.weight"]) if head else new_head
-    if num_labels is None:
+    config = _text_config(whole := _load_whole_config(folder))
+    own, weights = read_head(folder, whole)
+    keep = own and (not new_head or (own.ours and own.kind == new_head.kind))
+    if not (head := own if keep else new_head):
         raise UserError(f"{folder} has no trained value head, so its values would be noise. Train it first.")
+    if not head.ours and head.labels > 2:
+        raise UserError(f"{folder} has a head with {head.labels} labels, and nothing says which of them is success")
     if attention_dropout and not hasattr(config, "attention_dropout"):
         raise UserError(f"{config.model_type} has no setting that --attention-dropout could change")
     if hasattr(config, "attention_dropout"):
@@ -137,7 +122,7 @@ def load_model(
             # Only the eager kernel applies a cap on the logits.
             attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
             output_loading_info=True,
-            key_mapping={r"^model\.": ""} if head else None,
+            key_mapping={r"^model\.": ""} if own and own.kind == "mlp" else None,
         )
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -154,9 +139,9 @@ def load_model(
         parameter.data = parameter.data.clone()
     backbone = choose_path(text.eval(), Backbone.of(text.config, max_length))
     say_if_unshared(backbone)
-    model = ValueModel(text, backbone, num_labels)
-    if head:
-        model.score.load_state_dict({name.removeprefix("score."): weight for name, weight in head.items()})
+    model = ValueModel(text, backbone, head)
+    if keep:
+        model.score.load_state_dict(weights)
     return model
 
 
@@ -168,12 +153,12 @@ def say_if_unshared(backbone: Backbone) -> None:
         )
 
 
-def load_shapes(folder: Path, num_labels: int, max_length: int, with_lm_head: bool = False) -> ValueModel:
+def load_shapes(folder: Path, head: Head, max_length: int, with_lm_head: bool = False) -> ValueModel:
     """The model on the meta device, from its config alone."""
     with torch.device("meta"):
         config = _text_config(whole := _load_whole_config(folder))
         model = ValueModel(
-            _text_model(_backbone_class(whole)(whole), config)[1].float(), Backbone.of(config, max_length), num_labels
+            _text_model(_backbone_class(whole)(whole), config)[1].float(), Backbone.of(config, max_length), head
         )
         say_if_unshared(model.backbone)
         if with_lm_head and not getattr(config, "tie_word_embeddings", False):
@@ -186,57 +171,20 @@ def load_lm_head(folder: Path) -> nn.Linear | None:
     config = load_config(folder)
     weights = {
         x.removeprefix("language_model."): w
-        for x, w in _read_weights(folder, "lm_head.", "language_model.lm_head.").items()
+        for x, w in read_weights(folder, "lm_head.", "language_model.lm_head.").items()
     }
     scaled = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SETTINGS)
     if scaled or weights.keys() - {"lm_head.weight"}:
         raise UserError(f"--lm-loss-weight needs logits that are one matrix product, and {config.model_type}'s are not")
     if getattr(config, "tie_word_embeddings", False):
         # As in transformers, a stored layer that differs from the embedding overrules the config.
-        embeddings = _read_weights(folder, *_EMBEDDINGS).values() if weights else ()
+        embeddings = read_weights(folder, *_EMBEDDINGS).values() if weights else ()
         if all(torch.equal(embedding, weights["lm_head.weight"]) for embedding in embeddings):
             return None
     if not weights:
-        raise UserError(f"--lm-loss-weight needs lm_head.weight, which {folder} lacks: start from a language model")
+        raise UserError(
+            f"--lm-loss-weight needs lm_head.weight, which {folder} lacks: name its language model with --lm-head-path"
+        )
     head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
     head.weight = nn.Parameter(weights["lm_head.weight"].to(torch.float32, copy=True))
     return head
-
-
-def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor]) -> None:
-    """Write `weights`, the model's whole state dict, with its config."""
-    config = json.loads(model.config.to_json_string())
-    for stale in ("auto_map", "quantization_config"):
-        config.pop(stale, None)
-    names = ["incorrect", "correct", "unfinished"][: model.num_labels] if model.num_labels > 1 else ["correct"]
-    config |= {
-        "architectures": [type(model.config).__name__.removesuffix("Config") + "ForClassifier"],
-        "id2label": dict(enumerate(names)),
-        "label2id": {name: label for label, name in enumerate(names)},
-        "verifier_format_version": FORMAT_VERSION,
-    }
-    # transformers 4, which the paper's code uses, would silently take its own default for the rotary embedding.
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:
-        config["rope_theta"] = rope.pop("rope_theta")
-        if rope.get("rope_type", "default") != "default":
-            config["rope_scaling"] = rope
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    uses = Counter(
-        weight.untyped_storage().data_ptr() for weight in weights.values()
-    )  # Tied weights are written twice.
-    apart = {name: w.clone() if uses[w.untyped_storage().data_ptr()] > 1 else w for name, w in weights.items()}
-    save_file(
-        {name: weight.contiguous() for name, weight in apart.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
-
-
-def _read_weights(folder: Path, *prefixes: str) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                found |= {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefixes)}  # noqa: SIM118
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}") from error
-    return found

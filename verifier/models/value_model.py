@@ -1,4 +1,4 @@
-"""The value model: a causal backbone and the paper's head, run on a prefix tree."""
+"""The value model: a causal backbone and a small head, run on a prefix tree."""
 
 from typing import Any, Literal, Self
 
@@ -11,6 +11,7 @@ from verifier.models.attention_gpu import flash_takes, has_flash_kernel
 from verifier.models.backbone import Backbone
 from verifier.models.delta_net import TreeDeltaNet, fla_kernel
 from verifier.models.exactness import check_delta_kernel, check_flash_kernel
+from verifier.models.heads import Head
 from verifier.models.tree import Tree
 from verifier.runtime.console import warn_once
 
@@ -20,15 +21,13 @@ DROPOUT_MASKS = 65521
 class ValueModel(nn.Module):
     """The attribute names `model` and `score` make the paper's weight names."""
 
-    def __init__(self, module: Any, backbone: Backbone, num_labels: int) -> None:
+    def __init__(self, module: Any, backbone: Backbone, head: Head) -> None:
         super().__init__()
         width = backbone.width
         self.model, self.backbone = module, backbone
-        self.score = nn.Sequential(nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, num_labels, False))
-        for weight in self.score.parameters():
-            nn.init.normal_(weight, std=0.02)
+        self.head_design, self.score = head, head.build(width)
         self.config = module.config
-        self.num_labels = num_labels
+        self.num_labels = head.labels
         self.compute_dtype = torch.float32
         self.lm_head: nn.Linear | None = None
         """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
@@ -65,10 +64,20 @@ class ValueModel(nn.Module):
         return torch.cat(parts).index_select(0, tree.to_device(order))
 
     def head(self, hidden: Tensor) -> Tensor:
-        with self._autocast(hidden.device):
-            hidden = self.score[1](self.score[0](hidden))
+        last = self.score
+        if self.head_design.kind == "mlp":
+            with self._autocast(hidden.device):
+                hidden, last = self.score[1](self.score[0](hidden)), self.score[2]
         with torch.autocast(hidden.device.type, enabled=False):
-            return self.score[2](hidden.float())  # In bf16, logits would tie where the values differ.
+            return last(hidden.float())  # In bf16, logits would tie where the values differ.
+
+    def as_logits(self, output: Tensor) -> Tensor:
+        """A critic's output is its value, clamped to [0, 1]. Any other head's is logits already."""
+        return (
+            output.double().logit(eps=1e-12).where(output.isfinite(), torch.nan)
+            if self.head_design.regresses
+            else output
+        )
 
     @property
     def layers(self) -> nn.ModuleList:

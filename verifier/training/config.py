@@ -31,6 +31,9 @@ class TrainerConfig:
     seed: int = 1337
     """Sets the data order, the new head and dropout."""
 
+    head: Literal["mlp", "linear"] | None = None
+    """mlp is the paper's. linear is a critic for PPO, regressed on the outcome and saved as a stock token classifier.
+    By default the model's own head decides, else mlp."""
     num_labels: Literal[1, 3] | None = None
     """3 for incorrect, correct and unfinished; 1 for one probability, which allows fractions as labels.
     By default the model's own head decides, else 3."""
@@ -40,6 +43,8 @@ class TrainerConfig:
     """A loss of your own, as module:name or path/to/file.py:name."""
     lm_loss_weight: float = 0.0
     """Add this much of a next-token loss on the roll-outs' tokens."""
+    lm_head_path: str | None = None
+    """For that loss, the language model to take the output layer from, where a value model has lost it."""
     p_dropout: float = 0.05
     """Dropout before the head."""
     attention_dropout: float = 0.0
@@ -100,6 +105,10 @@ class TrainerConfig:
             raise UserError("--grad-norm-clip must be finite; 0 turns it off")
         if min(self.eval_buckets, default=0) < 0:
             raise UserError("--eval-buckets must not be negative")
+        if self.head not in (None, "mlp", "linear"):
+            raise UserError("head is mlp or linear")
+        if self.lm_head_path and not self.lm_loss_weight:
+            raise UserError("--lm-head-path needs --lm-loss-weight")
         if self.train_bt_model and self.objective:
             raise UserError("--train-bt-model and --objective each name the loss: give one")
         if self.train_bt_model and self.micro_batch_size == 1:

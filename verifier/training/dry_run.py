@@ -24,7 +24,7 @@ from verifier.runtime.console import log, progress, show_table
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.memory import Hardware, Memory, estimate_memory
-from verifier.training.model_setup import choose_trained
+from verifier.training.model_setup import choose_trained, new_head
 from verifier.training.setup import Inputs, read_inputs
 
 MAX_ROLL_OUTS, MAX_TOKENS = 500_000, 10**9
@@ -111,9 +111,7 @@ class _Work:
 
 def _show_cost(inputs: Inputs) -> None:
     config = inputs.config
-    model = load_shapes(
-        inputs.base, config.num_labels or 3, config.max_length, with_lm_head=bool(config.lm_loss_weight)
-    )
+    model = load_shapes(inputs.base, new_head(config), config.max_length, with_lm_head=bool(config.lm_loss_weight))
     choose_trained(model, config)
     hardware = _hardware(model, config)
     memory = estimate_memory(model, config, hardware)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +12,19 @@ from torch import Tensor, nn
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel, dropout_mask
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
+from verifier.objectives.regression import Regression
 from verifier.runtime.errors import UserError
 from verifier.runtime.plugins import import_named
 from verifier.training.config import TrainerConfig
+from verifier.training.model_setup import head_kind
 from verifier.training.recompute import RecomputePlan
 
 
-def choose_objective(config: TrainerConfig) -> Objective:
+def choose_objective(config: TrainerConfig, base: Path) -> Objective:
     """From Python, `config.objective` may be the class or the object itself."""
     if not config.objective:
-        return Pairwise() if config.train_bt_model else Outcome()
+        head = head_kind(config, base)
+        return Pairwise() if config.train_bt_model else Regression() if head == "linear" else Outcome()
     named: Any = config.objective
     named = import_named(named, "--objective") if isinstance(named, str) else named
     try:

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData
 from torch import Tensor
 
 from verifier.data.prompt_format import PromptFormat
-from verifier.models.storage import save_model
+from verifier.models.saving import save_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.runtime.errors import RunError, UserError
@@ -29,8 +29,14 @@ Reasoning](https://arxiv.org/abs/2505.17373). `validation.json`, if it is here, 
 
 {facts}
 
-Load it with `verifier.Scorer.from_pretrained`. transformers alone would load the backbone without the head.
+{loading}
 """
+_LOADING = {
+    "mlp": "Load it with `verifier.Scorer.from_pretrained`. Do not load it with transformers' Auto classes, or name it "
+    "as an RL stack's reward model: they would give it a random head. `verifier export` makes a copy that they load.",
+    "linear": "Load it with `verifier.Scorer.from_pretrained`, with `AutoModelForTokenClassification`, or as PPO's "
+    "critic. Its output, clamped to [0, 1], is the value: apply no sigmoid. Do not load it as a language model.",
+}
 
 
 def model_card(config: TrainerConfig, objective: Objective, step: int) -> str:
@@ -46,7 +52,19 @@ def model_card(config: TrainerConfig, objective: Objective, step: int) -> str:
         facts |= {"run": config.run_name, "data": data, "step": f"{step} of {config.num_steps}"}
     lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
     metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
-    return _CARD.format(metadata=metadata, facts=lines)
+    return _CARD.format(metadata=metadata, facts=lines, loading=_LOADING[config.head or "mlp"])
+
+
+def export_card(prompt_format: PromptFormat | None, loading: str) -> str:
+    """Other tools do not read prompt_format.json, so the card says what their input must have."""
+    record = prompt_format.record if prompt_format else {}
+    wanted = [
+        name for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs", "end_of_turn") if record.get(name)
+    ]
+    facts = "Render the prompt with the chat template, and add the reply and, if it has ended, the end-of-turn token.\n"
+    facts += "".join(f"\n    {name}: {record[name]!r}" for name in wanted)
+    metadata = ModelCardData(tags=["value-model", "reward-model"]).to_yaml()
+    return _CARD.format(metadata=metadata, facts=facts, loading=loading)
 
 
 def write_model_folder(

@@ -12,6 +12,7 @@ FIXED_SETTINGS = (
     "total_batch_size",
     "small_group_size",
     "max_length",
+    "head",
     "num_labels",
     "train_bt_model",
     "objective",
@@ -32,10 +33,14 @@ _CAUSES = {
 }
 
 
+def with_later_flags(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run that is older than a flag ran as its default does."""
+    return TrainConfig(head="mlp").settings | settings
+
+
 def check_changes(saved: RunState, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
     """A fingerprint of None, on either side, stands for something that is not in use."""
-    # A run that is older than a flag ran as its default does.
-    earlier = {name: getattr(TrainConfig, name) for name in FIXED_SETTINGS} | saved.settings
+    earlier = with_later_flags(saved.settings)
     changes = {
         name: f"{flag(name)} was {earlier[name]} and is now {value}"
         for name, value in settings.items()

@@ -10,10 +10,10 @@ from verifier.runtime.files import write_json
 from verifier.runtime.ranks import Ranks
 from verifier.training import checkpoints
 from verifier.training.checkpoints import RunState
-from verifier.training.config import TrainConfig
 from verifier.training.hub import Uploader
 from verifier.training.metrics_log import MetricsLog
 from verifier.training.model_folder import model_card, write_model_folder
+from verifier.training.resume_checks import with_later_flags
 from verifier.training.setup import Inputs
 from verifier.training.trackers import Tracker
 from verifier.training.trainer import Trainer
@@ -27,7 +27,7 @@ def check_is_run_folder(folder: Path) -> None:
 def finished_unsaved(inputs: Inputs) -> bool:
     """Whether this very run has gone to its end before, with saving off."""
     config = inputs.config
-    stored = TrainConfig().settings | run_settings(config.run_folder)  # A run older than a flag had its default.
+    stored = with_later_flags(run_settings(config.run_folder))
     if config.save_every > 0 or stored != _description(inputs):
         return False
     return MetricsLog(config.run_folder).reaches(config.num_steps)

@@ -42,7 +42,7 @@ class Inputs:
 
 def read_inputs(config: TrainConfig, base: Path, format_1: bool = False) -> Inputs:
     """Check the flags and the data against the model in `base`, whose weights need not be there."""
-    objective = choose_objective(config)
+    objective = choose_objective(config, base)
     config = fill_defaults(config, base, objective)
     soft_labels = config.num_labels == 1 and objective.gives_probabilities
     train, validation, prompt_format = load_splits(

@@ -85,7 +85,7 @@ class Trainer:
             options |= {"num_steps": TrainerConfig.num_steps, "disable_lr_schedule": True}
         config = TrainerConfig(model_path=str(model_path), **options)
         with hold_checkpoint(model_path) as held, torch.inference_mode(False):
-            base, objective = find_model(held), choose_objective(config)
+            objective = choose_objective(config, base := find_model(held))
             config = fill_defaults(config, base, objective)
             model = load_trainable(base, config)
             return cls(model, load_prompt_format(config, base), objective, config, Ranks(0, 1, device))

@@ -55,13 +55,14 @@ def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Seq
             for x, y in zip(scored, targets, strict=True)
         ]
         scores, targets = list(np.concatenate(scores)[:, None]), success(np.concatenate(labels))
+    calibrates = objective.gives_probabilities and not model.model.head_design.regresses
     figures = {
         "loss": loss,
         "n_rollouts": len(scored),
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
         "auroc_last": metrics.auroc(last, correct),
         "auroc_within": float(np.mean(within)) if within else None,
-        "temperature": metrics.fit_temperature(scores, targets) if objective.gives_probabilities else None,
+        "temperature": metrics.fit_temperature(scores, targets) if calibrates else None,
     }
     buckets = [] if stepwise else metrics.by_position(scores, targets, bucket_starts)
     _show(step, figures, buckets, len(within))
@@ -80,7 +81,7 @@ def _score(model: LossModel, collator: Collator) -> tuple[list[Scored], float]:
         if len(batch.roll_outs):
             total += losses.sum().item()
             stops = np.cumsum([len(read) for read in reads])
-            scores = np.split(log_odds(logits).cpu().numpy(), stops[:-1])
+            scores = np.split(log_odds(model.model.as_logits(logits)).float().cpu().numpy(), stops[:-1])
             step_labels = [example.labels if example.stepwise else None for example in batch.examples]
             at_ends = (x[stops - 1].float().cpu().numpy() for x in (logits, hidden))
             scored += map(Scored, batch.roll_outs.tolist(), scores, step_labels, *at_ends)

@@ -13,7 +13,7 @@ from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
 from verifier.models.attention_gpu import has_flash_kernel
 from verifier.models.folders import weights_fingerprint
-from verifier.models.storage import check_has_weights, load_causal_lm, load_head
+from verifier.models.storage import check_has_weights, head_of, load_causal_lm
 from verifier.runtime.errors import RunError, UserError
 
 
@@ -24,7 +24,7 @@ class LocalPolicy:
         self, folder: Path, prompt_format: PromptFormat, config: GenerationConfig, device: torch.device
     ) -> None:
         check_has_weights(folder)
-        if load_head(folder):
+        if head_of(folder):
             raise UserError(f"{folder} is a value model, and a policy must be a language model")
         dtype = torch.bfloat16 if has_flash_kernel(device, torch.bfloat16) else torch.float32
         self._model = load_causal_lm(folder, dtype).to(device)

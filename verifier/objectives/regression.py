@@ -1,0 +1,14 @@
+"""A critic's loss: at each token, the squared error of the output against the outcome."""
+
+from torch import Tensor
+
+from verifier.data.labels import UNFINISHED
+from verifier.objectives.base import Objective, Output, Targets
+
+
+class Regression(Objective):
+    default_labels = 1
+
+    def loss(self, output: Output, targets: Targets) -> Tensor:
+        success = targets.labels.masked_fill(targets.labels == UNFINISHED, 0)
+        return targets.mean((output.logits[:, 0] - success) ** 2)
