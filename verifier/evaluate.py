@@ -1,5 +1,6 @@
 """`verifier evaluate`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,8 @@ class EvaluateConfig(ScorerConfig, Columns):
     """Where the report goes."""
     model_path: str | None = None
     """Score the data with this model first, into scored.jsonl in the output folder."""
+    compare: tuple[str, ...] = ()
+    """Other scored files of the same roll-outs, or models to score them with, to set beside the first. Any scale."""
     first_error_key: str | None = None
     """With --steps, the column of each solution's first wrong step, counted from 0, or -1 if there is none."""
     step_threshold: float = 0.5
@@ -31,12 +34,20 @@ class EvaluateConfig(ScorerConfig, Columns):
     def __post_init__(self) -> None:
         super().__post_init__()
         given = [flag(field.name) for field in fields(ScorerConfig) if getattr(self, field.name) != field.default]
-        if given and not self.model_path:
+        if given and not self.model_path and not any(map(_is_model, self.compare)):
             raise UserError(f"{given[0]} applies while scoring: add --model-path, or pass it to `verifier score`")
         if not self.steps and (self.first_error_key or self.step_threshold != EvaluateConfig.step_threshold):
             raise UserError("--first-error-key and --step-threshold need --steps")
         if not 0 <= self.step_threshold <= 1:
             raise UserError(f"--step-threshold must be from 0 to 1, and is {self.step_threshold}")
+
+
+def _is_model(name: str) -> bool:
+    """A folder or a hub name. A name with a data file's suffix is a file even if it is missing."""
+    from verifier.data.readers import READERS, format_of
+
+    path = Path(name).expanduser()
+    return path.is_dir() or not (path.is_file() or format_of(path) in READERS)
 
 
 def main(args: list[str] | None = None) -> None:
@@ -48,37 +59,63 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.outputs import check_not_input
     from verifier.data.preflight import preflight
     from verifier.data.sources import choose_split, open_splits
+    from verifier.evaluation.comparison import compare, show_comparison
+    from verifier.evaluation.matching import aligned, read_side, shared_roll_outs
     from verifier.evaluation.outcomes import gather_outcomes
     from verifier.evaluation.report import write_report
-    from verifier.evaluation.scored_file import check_outcomes, read_scored
+    from verifier.evaluation.scored_file import ScoredRollOut, check_outcomes, read_scored
     from verifier.evaluation.summary import show_summary, summarize
+
+    def read(path: str) -> Iterator[ScoredRollOut]:
+        source = choose_split(open_splits(path), "train")
+        return read_scored(source, config, config.first_error_key, any_scale=bool(config.compare))
 
     preflight(config.data_path, config)
     source = choose_split(open_splits(config.data_path), "train")
-    check_not_input(config.data_path, *(config.output_dir / name for name in ("summary.json", "report.html")))
+    names = [config.model_path or config.data_path, *config.compare]
+    to_score = {0: config.output_dir / "scored.jsonl"} if config.model_path else {}
+    to_score |= {i: config.output_dir / f"scored-{i + 1}.jsonl" for i, x in enumerate(names) if i and _is_model(x)}
+    report, summary_path = config.output_dir / "report.html", config.output_dir / "summary.json"
+    check_not_input(config.data_path, summary_path, report, *(path for i, path in to_score.items() if i))
+    for name in (name for name in config.compare if not _is_model(name)):
+        check_not_input(name, summary_path, report, *to_score.values())
     config.output_dir.mkdir(parents=True, exist_ok=True)
     for place, row in islice(source.rows(), 1):
         with located(place):
             say_how_lists_are_read(row, config)
-    if config.model_path:
+    # Files are read first, so that their faults show before any time is spent on scoring.
+    files = {i: read_side(x, read(x)) for i, x in enumerate(names) if config.compare and i not in to_score}
+    if to_score:
         from verifier.inference.score_file import score_file
         from verifier.runtime.ranks import join_ranks
 
         check_outcomes(source, config, config.first_error_key)
-        scored = config.output_dir / "scored.jsonl"
         with join_ranks() as ranks:
-            score_file(config.model_path, config.data_path, scored, config, config, token_values=True, ranks=ranks)
+            for i, path in to_score.items():
+                score_file(names[i], config.data_path, path, config, config, token_values=i == 0, ranks=ranks)
         if not ranks.first:
             return {}
-        source = open_splits(str(scored))["train"]
+        if config.model_path:
+            source = open_splits(str(to_score[0]))["train"]
 
-    outcomes = gather_outcomes(read_scored(source, config, config.first_error_key), config.step_threshold)
-    summary = summarize(outcomes)
-    write_json(config.output_dir / "summary.json", summary)
-    report = config.output_dir / "report.html"
-    roll_outs = read_scored(source, config, config.first_error_key)
-    write_report(report, Path(config.data_path).name, summary, outcomes, roll_outs)
+    sides = []
+    if config.compare:
+        first, *others = (files.get(i) or read_side(x, read(str(to_score[i]))) for i, x in enumerate(names))
+        sides = [first, *(aligned(first, other) for other in others)]
+
+    def roll_outs() -> Iterator[ScoredRollOut]:
+        found = read_scored(source, config, config.first_error_key, any_scale=bool(sides))
+        return shared_roll_outs(found, sides) if sides else found
+
+    outcomes = gather_outcomes(roll_outs(), config.step_threshold)
+    summary = summarize(outcomes, probabilities=not sides or sides[0].probabilities)
+    if sides:
+        summary["comparison"] = compare(sides, outcomes)
+    write_json(summary_path, summary)
+    write_report(report, Path(config.data_path).name, summary, outcomes, roll_outs())
     show_summary(summary)
+    if sides:
+        show_comparison(summary)
     log.info("Wrote %s and summary.json", report)
     return summary
 

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from verifier.evaluation.comparison import comparison_rows, difference, verdict
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.scored_file import ScoredRollOut, as_text
 from verifier.evaluation.summary import METHODS, with_interval
@@ -44,15 +45,19 @@ def write_report(
         loader=jinja2.PackageLoader("verifier.evaluation", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["figure"] = lambda figure: "-" if figure is None else f"{figure:.3f}"
+    probabilities = bool(summary["calibration"])
     page = environment.get_template("report.html").generate(
         title=title,
         summary=summary,
         methods={name: text for name, text in METHODS.items() if name in summary},
         with_interval=with_interval,
+        compared=comparison_rows(summary) if "comparison" in summary else None,
+        difference=difference,
+        verdict=verdict,
         selection=_selection_chart(summary),
         position=_position_chart(summary["by_position"]) if summary["by_position"] else None,
-        calibration=_calibration_chart(summary["calibration"]),
-        examples=_examples(outcomes, roll_outs),
+        calibration=_calibration_chart(summary["calibration"]) if probabilities else None,
+        examples=_examples(outcomes, roll_outs, probabilities),
     )
     with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(page)
@@ -95,9 +100,12 @@ def _y_range(lines: list[Line]) -> tuple[float, float]:
     return low / 5, max(math.ceil(max(heights) * 5), low + 1) / 5
 
 
-def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut]) -> list[dict[str, Any]]:
+def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut], probabilities: bool) -> list[dict[str, Any]]:
     """The roll-outs whose values are furthest from their outcomes, as many as a browser shows with ease."""
-    worst = np.argsort(-np.abs(outcomes.values - outcomes.targets), kind="stable")[:MAX_EXAMPLES]
+    values = outcomes.values
+    if not probabilities:
+        values = np.searchsorted(np.sort(values), values) / len(values)
+    worst = np.argsort(-np.abs(values - outcomes.targets), kind="stable")[:MAX_EXAMPLES]
     labels = dict(zip(outcomes.order[worst].tolist(), outcomes.labels[worst].tolist(), strict=True))
     found = {order: item for order, item in enumerate(roll_outs) if order in labels}
     items = [found[order] for order in labels]
@@ -115,6 +123,8 @@ def _example(item: ScoredRollOut, label: float, step_threshold: float) -> dict[s
             before_drop, drop = written[changes.argmin() :][:2].tolist()
     text, starts = as_text(item.completion), [0, *(end + len("\n\n") for end in item.step_ends)]
     steps = zip(starts, item.step_ends, item.step_values or (), strict=False)
+    if item.token_texts and not tokens:
+        text = "".join(item.token_texts)
     return {
         "place": item.place.rpartition("/")[2],
         "value": item.value,
@@ -122,7 +132,7 @@ def _example(item: ScoredRollOut, label: float, step_threshold: float) -> dict[s
         "truncated": item.truncated,
         "prompt": as_text(item.prompt),
         "gold": item.gold,
-        "text": None if item.token_texts or item.step_values else text,
+        "text": None if (tokens and item.token_texts) or item.step_values else text,
         "steps": [(text[start:end], value) for start, end, value in steps],
         "first_errors": {"labelled": item.first_error, "predicted": item.predicted_error(step_threshold)},
         "tokens": tokens,

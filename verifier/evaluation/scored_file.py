@@ -31,6 +31,8 @@ class ScoredRollOut:
     place: str
     problem: object
     """Equal for the roll-outs of one problem."""
+    transcript: Transcript
+    """As it was scored."""
     prompt: Content
     completion: Content
     finished: bool
@@ -91,10 +93,14 @@ def as_text(content: Content) -> str:
     return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
 
 
-def read_scored(source: Source, columns: Columns, first_error_key: str | None) -> Iterator[ScoredRollOut]:
+def read_scored(
+    source: Source, columns: Columns, first_error_key: str | None, any_scale: bool = False
+) -> Iterator[ScoredRollOut]:
     for place, row in source.rows():
         with located(place):
-            roll_outs = _read_row(place, typed_row(row, columns), columns, first_error_key, isinstance(row, CsvRow))
+            roll_outs = _read_row(
+                place, typed_row(row, columns), columns, first_error_key, isinstance(row, CsvRow), any_scale
+            )
         yield from roll_outs
 
 
@@ -161,14 +167,14 @@ def _is_null(cell: Any) -> bool:
 
 
 def _read_row(
-    place: str, row: Row, columns: Columns, first_error_key: str | None, from_csv: bool
+    place: str, row: Row, columns: Columns, first_error_key: str | None, from_csv: bool, any_scale: bool
 ) -> list[ScoredRollOut]:
     group = read_group(row, columns)
     count = len(group.completions)
     check_size("", *group.completions)
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
     labels = _labels(row, group, columns, first_error_key)
-    for name in ("value", "step_values") if first_error_key else ("value",):
+    for name in ("value", "step_values") if first_error_key and not any_scale else ("value",):
         if name not in row:
             raise UserError(
                 f"no {name!r} among the columns {', '.join(map(repr, row))}: pass --model-path to score them"
@@ -188,19 +194,20 @@ def _read_row(
         ScoredRollOut(
             place,
             place if group.pair else group.problem or place,
+            transcript=item,
             prompt=row["prompt"] if shown and isinstance(item.prompt, np.ndarray) else item.prompt,
             completion=item.completion,
             finished=item.finished,
             after_roll_in=after_roll_in,
             label=label,
             gold=row[answer_key] if answer_key else None,
-            value=None if value is None else _probabilities([value], "value").item(),
+            value=None if value is None else _scores([value], "value", any_scale).item(),
             truncated=str(truncated).lower() == "true",
-            token_values=None if values is None else _probabilities(values, "token_values"),
+            token_values=None if values is None else _scores(values, "token_values", any_scale),
             token_texts=texts if values and texts and len(texts) == len(values) else None,
             written=_written(item, values, mask),
             step_ends=item.step_ends,
-            step_values=_step_values(steps, len(item.step_ends)) if columns.steps else None,
+            step_values=_step_values(steps, len(item.step_ends), any_scale) if columns.steps else None,
             first_error=first_error,
         )
         for item, (label, first_error), value, truncated, values, texts, mask, steps in zip(
@@ -223,19 +230,21 @@ def _written(item: Transcript, token_values: Any, token_mask: Any) -> np.ndarray
     return np.array(token_mask, bool)
 
 
-def _step_values(cell: Any, steps: int) -> list[float | None] | None:
+def _step_values(cell: Any, steps: int, any_scale: bool) -> list[float | None] | None:
     if cell is None:
         return None
     if not isinstance(cell, list) or len(cell) != steps:
         raise UserError(f"a solution has {steps} steps, and column 'step_values' must have an entry for each")
-    return [None if value is None else _probabilities([value], "step_values").item() for value in cell]
+    return [None if value is None else _scores([value], "step_values", any_scale).item() for value in cell]
 
 
-def _probabilities(cell: Any, name: str) -> np.ndarray:
+def _scores(cell: Any, name: str, any_scale: bool) -> np.ndarray:
     try:
         values = np.array(cell, np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         values = np.empty(0)
-    if values.ndim != 1 or not len(values) or not ((values >= 0) & (values <= 1)).all():
-        raise UserError(f"column {name!r} must hold numbers from 0 to 1, and has {reprlib.repr(cell)}")
+    valid = np.isfinite(values) if any_scale else (values >= 0) & (values <= 1)
+    if values.ndim != 1 or not len(values) or not valid.all():
+        wanted = "finite numbers" if any_scale else "numbers from 0 to 1"
+        raise UserError(f"column {name!r} must hold {wanted}, and has {reprlib.repr(cell)}")
     return values

@@ -14,6 +14,7 @@ import numpy as np
 NO_ANSWER = -1
 MAX_SUBSETS = 13_000
 """Votes have no closed form. Up to this many subsets, which covers 16 roll-outs, all are counted; else a sample."""
+RESAMPLES = 1_000
 _SAMPLED_SUBSETS = 2_000
 _CHUNK = 1 << 19  # subsets x roll-outs at a time
 
@@ -57,7 +58,7 @@ def estimate(per_problem: Sequence[float]) -> Estimate:
     """The mean, with a 95% bootstrap interval over problems."""
     figures, counts = np.unique(np.round(per_problem, 6), return_counts=True)
     total = len(per_problem)
-    means = np.random.default_rng(0).multinomial(total, counts / total, size=1000) @ figures / total
+    means = np.random.default_rng(0).multinomial(total, counts / total, size=RESAMPLES) @ figures / total
     mean = round(float(np.mean(per_problem)), 12)
     low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return Estimate(mean, min(low, mean), max(high, mean), total)

@@ -30,7 +30,7 @@ _NOTES = {
 }
 
 
-def summarize(outcomes: Outcomes) -> dict[str, Any]:
+def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
     values, correct, problems = outcomes.values, outcomes.correct, outcomes.problems
     groups = metrics.by_problem(problems)
     within = metrics.aurocs_within(values, correct, problems)
@@ -45,7 +45,8 @@ def summarize(outcomes: Outcomes) -> dict[str, Any]:
     answers = outcomes.answers
     if (answered := np.mean(answers != selection.NO_ANSWER)) >= 0.5:
         methods["majority"] = lambda own, n: selection.vote(answers[own], np.ones(len(own)), correct[own], n)
-        methods["weighted_majority"] = lambda own, n: selection.vote(answers[own], values[own], correct[own], n)
+        if probabilities:
+            methods["weighted_majority"] = lambda own, n: selection.vote(answers[own], values[own], correct[own], n)
     else:
         notes.append(f"The votes are left out: an answer could be extracted from only {answered:.0%} of the roll-outs.")
     sizes = selection.sizes_to_try([len(own) for own in groups])
@@ -56,9 +57,16 @@ def summarize(outcomes: Outcomes) -> dict[str, Any]:
     if len({len(own) for own in groups}) > 1:
         notes.append("Problems differ in their number of roll-outs; each N uses the problems that have at least N.")
 
-    last = metrics.summarize(metrics.logit(values), outcomes.targets)
+    last, calibration = {}, []
+    if probabilities:
+        last = metrics.summarize(metrics.logit(values), outcomes.targets)
+        calibration = metrics.calibration_sums(values, outcomes.targets).T.tolist()
+    else:
+        notes.append(
+            "The first side's scores are not all from 0 to 1, so what needs probabilities is left out: "
+            "calibration, the weighted vote, and the metrics by token and by step."
+        )
     buckets = metrics.by_position(outcomes.token_scores, outcomes.targets) if outcomes.token_scores else []
-    calibration = metrics.calibration_sums(values, outcomes.targets).T.tolist()
     within_estimate = selection.estimate(within) if within else None
     process = {}
     if outcomes.first_errors is not None:

@@ -1,0 +1,113 @@
+"""The metrics that no scale changes, side by side, with a paired bootstrap interval on each difference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from verifier.evaluation import metrics, selection
+from verifier.evaluation.matching import Side
+from verifier.evaluation.outcomes import Outcomes
+from verifier.runtime.console import log, printable, show_table
+
+
+def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
+    """`sides` are aligned, and `outcomes` holds the roll-outs that all of them have a value for."""
+    correct, problems = outcomes.correct, outcomes.problems
+    scores = [side.values[outcomes.order] for side in sides]
+    groups = metrics.by_problem(problems)
+    best_of_n = {}
+    for n in selection.sizes_to_try([len(group) for group in groups]):
+        large = [group for group in groups if len(group) >= n]
+        best_of_n[n] = _paired([[selection.best_of_n(x[group], correct[group], n) for group in large] for x in scores])
+
+    notes = []
+    for side in sides:
+        if lacking := int(np.isnan(side.values).sum()):
+            notes.append(f"{side.name} has no value for {lacking:,} roll-outs, which are left out of every side.")
+        if side.truncated:
+            notes.append(f"{side.name} scored only the start of {side.truncated:,} roll-outs.")
+    if outcomes.first_errors is not None:
+        notes.append("The process F1 is not compared, as its threshold depends on the scale.")
+    return {
+        "names": [side.name for side in sides],
+        "auroc_within": _paired([metrics.aurocs_within(x, correct, problems) for x in scores]),
+        "auroc_last": _pooled(scores, correct, problems),
+        "best_of_n": best_of_n,
+        "notes": notes,
+    }
+
+
+def _paired(per_problem: list[list[float]]) -> dict[str, Any] | None:
+    """From [sides, problems]. Resampling each problem's difference draws the same problems for both sides."""
+    table = np.array(per_problem)
+    if not table.size:
+        return None
+    estimates = [selection.estimate((row - table[0]).tolist()) for row in table]
+    return _metric(table.mean(1).round(12).tolist(), [(x.low, x.high) for x in estimates], table.shape[1])
+
+
+def _pooled(scores: list[np.ndarray], correct: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
+    """Pooled AUROC is no mean over problems, so each resample computes it again, with problems weighted by draws."""
+    aurocs = [auroc for x in scores if (auroc := metrics.auroc(x, correct)) is not None]
+    if not aurocs:
+        return None
+    levels = [np.unique(x, return_inverse=True)[1] for x in scores]
+    count, rng = int(problems.max()) + 1, np.random.default_rng(0)
+    resamples: list[list[float]] = []
+    while len(resamples) < selection.RESAMPLES:
+        weights = np.bincount(rng.integers(count, size=count), minlength=count)[problems]
+        positive, negative = weights * correct, weights * ~correct
+        if positive.any() and negative.any():
+            resamples.append([_weighted_auroc(level, positive, negative) for level in levels])
+    table = np.array(resamples)
+    return _metric(aurocs, np.quantile(table - table[:, :1], [0.025, 0.975], axis=0).T.tolist(), count)
+
+
+def _weighted_auroc(levels: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:
+    positives, negatives = np.bincount(levels, positive), np.bincount(levels, negative)
+    beaten = np.cumsum(negatives) - negatives / 2
+    return float((positives * beaten).sum() / (positives.sum() * negatives.sum()))
+
+
+def _metric(values: list[float], intervals: Sequence[Sequence[float]], problems: int) -> dict[str, Any]:
+    """One problem resamples only to itself, which would look like certainty, so it gets no interval."""
+    return {
+        "problems": problems,
+        "values": values,
+        "differences": [None, *(value - values[0] for value in values[1:])],
+        "intervals": [None, *(list(interval) if problems > 1 else None for interval in intervals[1:])],
+    }
+
+
+def comparison_rows(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The metrics to show, by title."""
+    comparison = summary["comparison"]
+    rows = {"AUROC within": comparison["auroc_within"], "AUROC pooled": comparison["auroc_last"]}
+    for n, metric in comparison["best_of_n"].items():
+        if n > 1 and (n.bit_count() == 1 or n == summary["headline_n"]):
+            rows[f"best of {n}"] = metric
+    return {title: metric for title, metric in rows.items() if metric}
+
+
+def difference(metric: dict[str, Any], side: int) -> str:
+    interval = metric["intervals"][side]
+    return f"{metric['differences'][side]:+.3f}" + (f" ({interval[0]:+.3f}, {interval[1]:+.3f})" if interval else "")
+
+
+def verdict(metric: dict[str, Any], side: int) -> str:
+    low, high = metric["intervals"][side] or (0, 0)
+    return "better" if low > 0 else "worse" if high < 0 else "unclear"
+
+
+def show_comparison(summary: dict[str, Any]) -> None:
+    names = summary["comparison"]["names"]
+    for side in range(1, len(names)):
+        rows = [
+            [title, row["values"][0], row["values"][side], difference(row, side), verdict(row, side), row["problems"]]
+            for title, row in comparison_rows(summary).items()
+        ]
+        title = f"#{side + 1} against #1, with paired 95% intervals\n#1: {names[0]}\n#{side + 1}: {names[side]}"
+        show_table(printable(title), ["", "#1", f"#{side + 1}", "difference", "", "problems"], rows)
+    for note in summary["comparison"]["notes"]:
+        log.info(note)
