@@ -56,7 +56,7 @@ class RewardRequest(BaseModel):
 
     query: _List[str] = Field(description="The rendered prompt and the response, special tokens kept.")
     prompts: _List[str]
-    labels: Any = Field(None, description="The gold answers, which an audit needs.")
+    labels: Any = Field(default=None, description="The gold answers, which an audit needs.")
 
 
 class SlimeRequest(BaseModel):
