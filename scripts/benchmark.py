@@ -15,6 +15,7 @@ from bench import workloads
 from bench.counts import count_work, time_start_up
 from bench.inference import race_reward_model, race_search, race_server
 from bench.races import Track, race_scoring, race_training
+from bench.saving import time_saves
 
 from verifier.data.dataset import RollOuts
 from verifier.data.prompt_format import PromptFormat
@@ -35,6 +36,7 @@ Workload = Literal[
     "turns-8",
     "qwen3.5",
     "reward-model",
+    "save",
     "rl",
     "unshared",
     "search",
@@ -105,6 +107,8 @@ def main(config: Config, scratch: Path) -> None:
             race_search(value_model(), 1024 // shrink, track)
         elif name == "reward-model":
             race_reward_model(backbone, 1024 // shrink, track)
+        elif name == "save":
+            time_saves(scratch, 2 * config.rounds)
         elif name == "serve":
             race_server(value_model(), 1024 // shrink, track)
         elif name == "counts":

@@ -25,7 +25,7 @@ def race(
     for number in range(rounds + 1):
         results = {}
         for name in np.roll(list(contenders), number).tolist():
-            with _watch_memory(device) as used:
+            with watch_memory(device) as used:
                 results[name], took = timed(partial(contenders[name], number), device)
             if number:
                 seconds[name].append(took)
@@ -62,7 +62,7 @@ def _spread(ratios: Sequence[float] | np.ndarray) -> str:
 
 
 @contextmanager
-def _watch_memory(device: torch.device) -> Iterator[list[int]]:
+def watch_memory(device: torch.device) -> Iterator[list[int]]:
     """Yields a list that ends up with samples of the bytes in use, from the start of the block on."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -18,6 +18,8 @@ from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
 from verifier import Scorer
 from verifier.models.folders import checkpoints, find_model, hold_checkpoint
+from verifier.training import checkpoints as checkpoint_files
+from verifier.training import saver, shards
 from verifier.training.trainer import Trainer
 
 DROPOUT = {"p_dropout": 0.1, "attention_dropout": 0.1, "micro_batch_tokens": 40}
@@ -386,3 +388,27 @@ def test_a_live_run_that_prunes_every_step_can_be_scored(settings, tokens_file, 
             assert Scorer.from_pretrained(run).score([[6]], [[7]])
     finally:
         job.kill()
+
+
+@pytest.mark.parametrize("room", [0, 2**40])
+def test_training_goes_on_behind_a_save_if_memory_allows_and_the_save_is_of_its_step(
+    train, tmp_path, monkeypatch, room
+):
+    unbroken, seen = train(output_dir=tmp_path / "unbroken"), []
+
+    def slowly(run, state, *rest):
+        if state.step == 2 and room:
+            wait_until(lambda: steps_logged(run) == 3, timeout=30)
+        save(run, state, *rest)
+        seen.append(steps_logged(run))
+
+    save = checkpoint_files.save
+    monkeypatch.setattr(checkpoint_files, "save", slowly)
+    monkeypatch.setattr(saver, "available_bytes", lambda: room)
+    monkeypatch.setattr(shards, "PIECE_BYTES", 20_000)
+    run = train()
+    assert seen[0] == (3 if room else 1) and len(list(run.glob("model_6/optimizer/*"))) > 3
+    assert makers.relative_error(weights(run / "model_2"), weights(unbroken / "model_2")) == 0
+    assert (run / "model_2/validation.json").read_text() == (unbroken / "model_2/validation.json").read_text()
+    shutil.rmtree(run / "model_6")
+    assert_same_run(train(), unbroken)

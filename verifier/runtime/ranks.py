@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,6 +87,10 @@ class Ranks:
                 self._check_shared(folder)
             yield
 
+    def for_thread(self) -> "Ranks":
+        """The same ranks with a channel of their own, so that a thread may talk while the main one does."""
+        return replace(self, control=_control_group()) if self.size > 1 else self
+
     def wait_for_all(self) -> None:
         """After long work that each rank does alone. A rank that fails in it exits, and torchrun ends the rest."""
         if self.size > 1:
@@ -127,9 +131,13 @@ def join_ranks() -> Iterator[Ranks]:
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    # Tokenising a data set or writing a large model takes long. A dead peer still fails a gloo call at once.
-    yield Ranks(rank, size, device, dist.new_group(backend="gloo", timeout=timedelta(hours=6)))
+    yield Ranks(rank, size, device, _control_group())
     dist.destroy_process_group()
+
+
+def _control_group() -> Any:
+    """Tokenising a data set or writing a large model takes long. A dead peer still fails a gloo call at once."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=6))
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:

@@ -20,6 +20,7 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.files import checksum, publish, sync
 from verifier.runtime.ranks import Ranks
+from verifier.training.shards import Shard, write_shards
 
 STATE_FILE, OPTIMIZER_FOLDER = "run_state.json", "optimizer"
 _DRAFT, _TRASH = ".saving", ".deleting"
@@ -44,24 +45,27 @@ class RunState:
 
 
 def save(
-    run: Path, state: RunState, tensors: dict[str, Tensor], write_model: Callable[[Path], None], ranks: Ranks
-) -> Path:
-    """Write `model_<step>`, which appears by one rename once all of it is on the disk."""
+    run: Path, state: RunState, shards: dict[str, Shard], write_model: Callable[[Path], None], ranks: Ranks
+) -> None:
+    """Write `model_<step>`, which appears by one rename once all of it is on the disk. Rank 0 calls `write_model`."""
     draft, final = run / _DRAFT, run / f"model_{state.step}"
 
     def begin() -> None:
         shutil.rmtree(draft, ignore_errors=True)
         (draft / OPTIMIZER_FOLDER).mkdir(parents=True)
+
+    def write_own() -> dict[str, str]:
+        files = []
         try:
-            write_model(draft)
+            if ranks.first:
+                write_model(draft)
+                (draft / STATE_FILE).write_text(json.dumps(asdict(state), indent=2))
+                files = [path for path in sorted(draft.iterdir()) if path.is_file()]
+            files += write_shards(draft / OPTIMIZER_FOLDER, shards, ranks.rank)
         except Exception as error:
             if not isinstance(error, SafetensorError) and type(error) is not Exception:
                 raise
             raise OSError(str(error)) from error  # safetensors and tokenizers report I/O faults their own way.
-        (draft / STATE_FILE).write_text(json.dumps(asdict(state), indent=2))
-
-    def seal_own() -> dict[str, str]:
-        files = sorted(path for path in draft.rglob("*") if path.is_file())[ranks.rank :: ranks.size]
         for path in files:
             sync(path)
         return {str(path.relative_to(draft)): checksum(path) for path in files}
@@ -74,19 +78,14 @@ def save(
 
     try:
         ranks.on_first(begin)
-        # The default storage pickles its metadata; this one writes safetensors alone.
-        writer = dcp.HuggingFaceStorageWriter(str(draft / OPTIMIZER_FOLDER), save_distributed=True)
-        dcp.save(tensors, storage_writer=writer, process_group=ranks.control)
-        files = {name: digest for part in ranks.together(seal_own) for name, digest in part.items()}
+        files = {name: digest for part in ranks.together(write_own) for name, digest in part.items()}
         ranks.on_first(lambda: finish(files))
-    except (OSError, dcp.CheckpointException) as error:
+    except OSError as error:
         ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
-        cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
         raise RunError(
-            f"could not save {final}: {cause}. Earlier checkpoints are whole; run again to resume."
+            f"could not save {final}: {error}. Earlier checkpoints are whole; run again to resume."
         ) from None
     log.info("Saved %s", final)
-    return final
 
 
 def load_tensors(checkpoint: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:

@@ -45,6 +45,7 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
     with RunFolder(inputs, ranks) as run:
         if (checkpoint := inputs.checkpoint) and inputs.saved:  # It may have died between saving and logging.
             run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(checkpoint)) or evaluate(start))
+            run.saver.wait()
         if start >= config.num_steps:
             log.info("The run in %s is already finished, at step %d", config.run_folder, start)
             return
@@ -63,6 +64,8 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
                 if stop or config.is_due(config.save_every, step):
                     run.save(trainer, record)  # First, since all that follows could fail.
                 run.log(record, {} if stop else evaluate(step))
+                if stop or step == config.num_steps:
+                    run.saver.wait()
                 if stop:
                     log.info(
                         "Stopped by %s after step %d. Run the same command to resume.", signal.Signals(stop).name, step

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Self
 
+from torch import Tensor
+
 from verifier.models.folders import VALIDATION_FILE, run_settings
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
@@ -14,6 +16,7 @@ from verifier.training.hub import Uploader
 from verifier.training.metrics_log import MetricsLog
 from verifier.training.model_folder import model_card, write_model_folder
 from verifier.training.resume_checks import with_later_flags
+from verifier.training.saver import Saver
 from verifier.training.setup import Inputs
 from verifier.training.trackers import Tracker
 from verifier.training.trainer import Trainer
@@ -37,23 +40,27 @@ class RunFolder:
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
         self.inputs, self.ranks, self.path = inputs, ranks, inputs.config.run_folder
         self.metrics = MetricsLog(self.path)
+        self.saver = Saver(self.path, ranks)
         self.tracker: Tracker | None = None
         self.uploader: Uploader | None = None
+        self._saved_step = inputs.saved.step if inputs.saved else None
 
     def __enter__(self) -> Self:
         self.ranks.on_first(self._open)
         return self
 
     def __exit__(self, *failure: object) -> None:
+        self.saver.close()
         if self.tracker:
             self.tracker.close()
         if self.uploader and not any(failure):
             self.uploader.finish()
 
     def save(self, trainer: Trainer, record: dict[str, float]) -> None:
-        inputs, step, weights = self.inputs, trainer.steps_taken, trainer.weights()
+        """Returns once the state is copied. `saver.wait` waits for the disk."""
+        inputs, step = self.inputs, trainer.steps_taken
 
-        def write_model(folder: Path) -> None:
+        def write_model(weights: dict[str, Tensor], folder: Path) -> None:
             card = model_card(inputs.config, inputs.objective, step)
             write_model_folder(folder, trainer.model, weights, inputs.prompt_format, card)
 
@@ -67,11 +74,12 @@ class RunFolder:
             fingerprints=inputs.fingerprints,
             tracker_id=self.tracker.id if self.tracker else None,
         )
-        checkpoints.save(self.path, state, trainer.optimizer.resume_tensors(), write_model, self.ranks)
+        self.saver.save(trainer, state, write_model)
+        self._saved_step = step
 
     def log(self, record: dict[str, float], figures: dict[str, float]) -> None:
         """End a step: write its line, and if it has a checkpoint, note the figures there, upload it and prune."""
-        self.ranks.on_first(lambda: self._log(record, figures))
+        self.ranks.together(lambda: self._log(record, figures))
 
     def _open(self) -> None:
         config, checkpoint, saved = self.inputs.config, self.inputs.checkpoint, self.inputs.saved
@@ -89,20 +97,24 @@ class RunFolder:
             self.uploader = Uploader(config.run_name)
 
     def _log(self, record: dict[str, float], figures: dict[str, float]) -> None:
-        checkpoint = self.path / f"model_{record['step']}"
+        self.saver.check()
+        if not self.ranks.first:
+            return
         self.metrics.append(record | figures)
         if self.tracker:
             self.tracker.log(record | figures)
-        if checkpoint.exists():
-            if figures:
-                if (best_by := f"val/{self.inputs.config.best_by.removeprefix('val/')}") not in figures:
-                    log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
-                write_json(checkpoint / VALIDATION_FILE, figures)
-            if self.uploader:
-                self.uploader.submit(checkpoint)
-            checkpoints.prune(
-                self.path, self.inputs.config.max_keep_ckpts, self.uploader.uploading if self.uploader else None
-            )
+        if record["step"] == self._saved_step:
+            self.saver.then(lambda: self._after_save(self.path / f"model_{record['step']}", figures))
+
+    def _after_save(self, checkpoint: Path, figures: dict[str, float]) -> None:
+        config = self.inputs.config
+        if figures:
+            if (best_by := f"val/{config.best_by.removeprefix('val/')}") not in figures:
+                log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
+            write_json(checkpoint / VALIDATION_FILE, figures)
+        if self.uploader:
+            self.uploader.submit(checkpoint)
+        checkpoints.prune(self.path, config.max_keep_ckpts, self.uploader.uploading if self.uploader else None)
 
 
 def _description(inputs: Inputs) -> dict[str, object]:
