@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-stacks lint benchmark
+.PHONY: install demo test test-stacks lint benchmark gpu-check
 
 install: .venv/installed
 
@@ -42,3 +42,7 @@ lint: install
 
 benchmark: install
 	$(BIN)/python scripts/benchmark.py
+
+# Installs nothing, as a GPU machine may have no network. With no .venv it uses the environment that it is run in.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/gpu_check.py $(FLAGS)

@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # The paper's run on one node. Flags given to this script are passed on, and override these.
 set -euo pipefail
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540  # After SIGTERM, torchrun would wait only 30 s for the save.
-exec torchrun --standalone --nproc-per-node "${NPROC:-gpu}" -m verifier.train \
+exec "$(dirname "$0")/torchrun.sh" --standalone --nproc-per-node "${NPROC:-gpu}" -m verifier.train \
     --model-path deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B \
     --data-path VGS-AI/OpenR1-VM --data-num-response 56 \
     --num-steps 12170 --total-batch-size 64 --max-lr 1e-4 \

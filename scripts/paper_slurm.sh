@@ -1,22 +1,23 @@
 #!/usr/bin/env bash
-# The paper's run on 128 GPUs: sbatch scripts/paper_slurm.sh [FLAGS]. $SCRATCH must be shared by the nodes.
+# The paper's run on 128 GPUs. In the repository's root: sbatch scripts/paper_slurm.sh [FLAGS].
+# That folder and $SCRATCH must be shared by the nodes.
 #SBATCH --job-name=verifier
 #SBATCH --nodes=16
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
 set -uo pipefail
 
-# Ten minutes before the time limit Slurm sends SIGTERM. torchrun would wait only 30 s for the save.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
+# Ten minutes before the time limit Slurm sends SIGTERM. torchrun.sh lets the save take that long.
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 began=$SECONDS
 
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu --max-restarts 3 \
+srun scripts/torchrun.sh --nnodes "$SLURM_NNODES" --nproc-per-node gpu --max-restarts 3 \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head:29500" \
     -m verifier.train \
     --model-path deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B \

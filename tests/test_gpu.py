@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from tests import launch, makers
 from tests.launch import column
@@ -17,13 +16,13 @@ pytestmark = pytest.mark.gpu
 
 
 def on_gpus(name, **flags):
-    """With a GPU for each rank this runs NCCL. Ranks that must share one talk over gloo, since NCCL refuses that."""
+    """Ranks talk over NCCL. It refuses two on one GPU of one host, so those that must share pose as two hosts."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
         os.environ["LOCAL_RANK"] = os.environ["RANK"]
     else:
-        join = dist.init_process_group
-        dist.init_process_group = lambda _, **options: join("gloo", **options)
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_IB_DISABLE="1")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     launch.command(name, **flags)
 
 

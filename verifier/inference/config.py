@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from verifier.models.kernel_names import KernelName, check_kernel_name
 from verifier.runtime.errors import UserError, check_at_least
 
 Overlong = Literal["refuse", "truncate", "skip"]
@@ -22,6 +23,8 @@ class ScorerConfig:
     """Apply the temperature that training fitted on validation data. It changes no ranking."""
     precision: Precision = "auto"
     """What matrix products run in; auto is bf16 on a GPU and fp32 on a CPU."""
+    attention_kernel: KernelName = "auto"
+    """On a GPU; auto is PyTorch's FlashAttention. The others have not been run on one: try `make gpu-check` first."""
     micro_batch_tokens: int | None = None
     """Tree tokens in one pass. By default 65,536 on a GPU (32,768 in a server) and 4,096 on a CPU."""
     prompt_suffix: str | None = None
@@ -31,6 +34,7 @@ class ScorerConfig:
 
     def __post_init__(self) -> None:
         check_at_least(self, 1, "max_length", "micro_batch_tokens")
+        check_kernel_name(self.attention_kernel)
         if self.overlong not in ("refuse", "truncate", "skip") or self.precision not in ("auto", "fp32", "bf16"):
             raise UserError("overlong is refuse, truncate or skip, and precision is auto, fp32 or bf16")
 

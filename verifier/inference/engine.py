@@ -21,6 +21,7 @@ from verifier.inference.prefix_cache import PrefixCache
 from verifier.models.backbone import default_length
 from verifier.models.exactness import check_length
 from verifier.models.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
+from verifier.models.kernel_names import KernelName
 from verifier.models.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
@@ -130,7 +131,7 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
     prompt_format = PromptFormat.load(folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs)
     encoder = Encoder(prompt_format, model.config.vocab_size, max_length, config.overlong, _reading(model, folder))
-    model = for_inference(model, config.precision, device)
+    model = for_inference(model, config.precision, device, config.attention_kernel)
     return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
 
 
@@ -146,8 +147,10 @@ def _reading(model: ValueModel, folder: Path) -> Reading | None:
     )
 
 
-def for_inference(model: ValueModel, precision: Precision, device: torch.device) -> ValueModel:
-    model.set_precision("fp32" if precision == "auto" and device.type == "cpu" else precision, device)
+def for_inference(
+    model: ValueModel, precision: Precision, device: torch.device, attention_kernel: KernelName = "auto"
+) -> ValueModel:
+    model.set_precision("fp32" if precision == "auto" and device.type == "cpu" else precision, device, attention_kernel)
     return model.freeze().to(device)
 
 

@@ -14,6 +14,7 @@ from verifier.inference.base import Extras, Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.engine import Engine, default_device, load_engine
 from verifier.inference.extras import encode_for, with_extras
+from verifier.models.kernel_names import KernelName
 from verifier.runtime.errors import UserError
 
 
@@ -39,6 +40,7 @@ class Scorer(Scoring):
         cache_gib: float = 1.0,
         prompt_suffix: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        attention_kernel: KernelName = "auto",
     ) -> "Scorer":
         """Load a model folder, a hub name, or a run folder's best checkpoint.
 
@@ -58,6 +60,7 @@ class Scorer(Scoring):
             calibrated=calibrated,
             precision=precision,
             micro_batch_tokens=micro_batch_tokens,
+            attention_kernel=attention_kernel,
             **given,
         )
         return cls(*load_engine(path, config, torch.device(device or default_device()), cache_gib))

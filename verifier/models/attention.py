@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from verifier.models.attention_cpu import blockwise_attention
-from verifier.models.attention_gpu import flash_takes, has_flash_kernel, varlen_attention
+from verifier.models.attention_gpu import flash_takes, has_flash_kernel
+from verifier.models.attention_kernels import KERNELS
 from verifier.models.backbone import Attention
 from verifier.models.tree import Tree
 from verifier.runtime.errors import UserError
@@ -73,6 +74,7 @@ def _tree_attention(
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
     seen: dict[int, Attention] | None = None,
+    attention_kernel: str = "auto",
     **extras: Any,
 ) -> Tensor:
     if tree is None or attention_mask is not None or extras.get("softcap") is not None:
@@ -90,7 +92,7 @@ def _tree_attention(
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     window = sliding_window if sliding_window and sliding_window <= tree.positions.max() else None
     if has_flash_kernel(q.device, q.dtype) and flash_takes(q.shape[-1]):
-        out = varlen_attention(q, k, v, tree, scale, dropout, window, s_aux)
+        out = KERNELS[attention_kernel](q, k, v, tree, scale, dropout, window, s_aux)
     elif q.device.type == "cpu" and not dropout:
         out = blockwise_attention(q, k, v, tree, scale, window, s_aux)
     else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verifier.models.attention import TREE_ATTENTION, reference_attention
-from verifier.models.attention_gpu import varlen_attention
+from verifier.models.attention_kernels import AttentionKernel
 from verifier.models.backbone import Attention, Backbone, length_limit
 from verifier.models.delta_net import Kernel, TreeDeltaNet, delta_rule, reference_kernel
 from verifier.models.tree import Tree
@@ -67,8 +67,8 @@ def choose_path(module: Any, backbone: Backbone) -> Backbone:
     return replace(backbone, unshared_because=fault)
 
 
-def check_flash_kernel(layer: Attention, device: torch.device) -> None:
-    """Hold the GPU kernel to the reference at this layer's head shape, with a window that the probe passes."""
+def check_attention_kernel(kernel: AttentionKernel, layer: Attention, device: torch.device) -> None:
+    """Hold a GPU kernel to the reference at this layer's head shape, with a window that the probe passes."""
     tree, window = forked_tree(device, vocabulary=1, length=75), layer.window and 40
     shapes = [(1, heads, len(tree), layer.dim) for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
 
@@ -76,7 +76,8 @@ def check_flash_kernel(layer: Attention, device: torch.device) -> None:
         return lambda q, k, v, sinks=None: attend(q, k, v, tree, layer.dim**-0.5, 0.0, window, sinks)
 
     shapes += [(layer.heads,)] * layer.sinks  # type: ignore[list-item]
-    _compare("flash attention", "flash-attn", through(varlen_attention), through(reference_attention), shapes, device)
+    advice = "Choose another --attention-kernel"
+    _compare(f"{kernel.name} attention", advice, through(kernel), through(reference_attention), shapes, device)
 
 
 def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device) -> None:
@@ -88,13 +89,14 @@ def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device) 
     def through(kernel: Kernel) -> Callable[..., Tensor]:
         return lambda q, k, v, a, b: delta_rule(q, k, v, -a.float().sigmoid() / 50, b.sigmoid(), tree, kernel)
 
-    _compare("delta rule", "flash-linear-attention", through(kernel), through(reference_kernel()), shapes, device)
+    advice = "Reinstall or remove flash-linear-attention"
+    _compare("delta rule", advice, through(kernel), through(reference_kernel()), shapes, device)
 
 
 @torch.inference_mode(False)  # A caller may load a model inside that mode.
 def _compare(
     name: str,
-    package: str,
+    advice: str,
     fast: Callable[..., Tensor],
     exact: Callable[..., Tensor],
     shapes: Sequence[Any],
@@ -114,7 +116,7 @@ def _compare(
     if not all(error < 0.03 for error in errors):
         raise RunError(
             f"the {name} kernel is off by {max(errors):.0%} from the reference on this GPU. "
-            f"Reinstall or remove {package}, or pass --precision fp32."
+            f"{advice}, or pass --precision fp32."
         )
 
 

@@ -74,8 +74,10 @@ class Tree:
 
     def to_device(self, array: np.ndarray | Tensor) -> Tensor:
         tensor = torch.as_tensor(array)
+        if self.device.type != "cuda":
+            return tensor.to(self.device)  # On MPS a non-blocking copy may read the array after it is freed.
         # From pinned memory the copy does not wait for the kernels that are already queued.
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def narrowed(self, queries: np.ndarray) -> "Tree":
         """The same keys, with only these tokens active."""

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verifier.models.attention_gpu import flash_takes, has_flash_kernel
+from verifier.models.attention_gpu import has_flash_kernel
+from verifier.models.attention_kernels import KERNELS
 from verifier.models.backbone import Backbone
 from verifier.models.delta_net import TreeDeltaNet, fla_kernel
-from verifier.models.exactness import check_delta_kernel, check_flash_kernel
+from verifier.models.exactness import check_attention_kernel, check_delta_kernel
 from verifier.models.heads import Head
+from verifier.models.kernel_names import KernelName
 from verifier.models.tree import Tree
 from verifier.runtime.console import warn_once
+from verifier.runtime.errors import UserError
 
 DROPOUT_MASKS = 65521
 
@@ -29,6 +32,7 @@ class ValueModel(nn.Module):
         self.config = module.config
         self.num_labels = head.labels
         self.compute_dtype = torch.float32
+        self.attention_kernel: KernelName = "auto"
         self.lm_head: nn.Linear | None = None
         """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
         self._layers_name = next((name for name, part in module.named_modules() if _holds_layers(part)), None)
@@ -50,7 +54,7 @@ class ValueModel(nn.Module):
         if self.backbone.plain:
             inputs |= {"last_tree": last, "last_rows": tree.to_device(tree.rows[:-1][last.active])}
         with self._autocast(tree.device):
-            states = self.model(**inputs, **to_layers).last_hidden_state[0]
+            states = self.model(**inputs, **to_layers, attention_kernel=self.attention_kernel).last_hidden_state[0]
         return states.index_select(0, tree.to_device(last.rows[read]))
 
     def _unshared(self, tree: Tree, read: np.ndarray) -> Tensor:
@@ -83,24 +87,33 @@ class ValueModel(nn.Module):
     def layers(self) -> nn.ModuleList:
         return self.model.get_submodule(self._layers_name) if self._layers_name else nn.ModuleList()
 
-    def set_precision(self, precision: Literal["auto", "fp32", "bf16"], device: torch.device) -> None:
-        """Choose what the matrix products run in. The weights stay in fp32."""
+    def set_precision(
+        self, precision: Literal["auto", "fp32", "bf16"], device: torch.device, attention_kernel: KernelName = "auto"
+    ) -> None:
+        """Choose what the matrix products run in, and the GPU's attention kernel. The weights stay in fp32."""
         bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.backbone.width))
         self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
-        if device.type != "cuda" or not self.backbone.shares:
-            return
-        flash = has_flash_kernel(device, self.compute_dtype)
-        for layer in set(self.backbone.attention.values()):
-            if flash and flash_takes(layer.dim):
-                check_flash_kernel(layer, device)
-            else:
-                warn_once(
-                    "flash attention needs bf16, an Ampere or newer GPU, and a head size that is a multiple of 8 "
-                    "up to 256: using the slower masked attention"
-                )
+        if attention_kernel != "auto" or device.type == "cuda":
+            self._check_attention(attention_kernel, device)
+        self.attention_kernel = attention_kernel
         net = next((part for part in self.modules() if isinstance(part, TreeDeltaNet)), None)
-        if net and bf16 and (kernel := fla_kernel()):
+        if net and bf16 and device.type == "cuda" and (kernel := fla_kernel()):
             check_delta_kernel(net, kernel, device)
+
+    def _check_attention(self, name: KernelName, device: torch.device) -> None:
+        """Only auto may fall back: a kernel that was asked for serves every layer, or is refused."""
+        kernel, dropout = KERNELS[name], getattr(self.config, "attention_dropout", 0.0)
+        if name != "auto" and not self.backbone.shares:
+            raise kernel.refusal("needs a backbone that runs on the prefix tree")
+        for layer in set(self.backbone.attention.values()) if self.backbone.shares else ():
+            try:
+                kernel.require(layer, dropout, device, self.compute_dtype)
+            except UserError as reason:
+                if name != "auto":
+                    raise
+                warn_once(f"using the slower masked attention, as the flash kernel of {reason}")
+            else:
+                check_attention_kernel(kernel, layer, device)
 
     @property
     def pair_cost(self) -> float:
@@ -138,6 +151,7 @@ class NarrowLastLayer(nn.Module):
             tree=last_tree,
             query_rows=last_rows,
             kept_attention=extras.get("kept_attention"),
+            attention_kernel=extras["attention_kernel"],
         )
         hidden = hidden.index_select(1, last_rows) + attended.index_select(1, last_rows)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from verifier.data.columns import Columns
 from verifier.data.messages import as_template_kwargs
 from verifier.models.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
+from verifier.models.kernel_names import KernelName, check_kernel_name
 from verifier.runtime.errors import UserError, check_at_least, flag
 from verifier.training.config_file import with_config_file
 
@@ -48,7 +49,7 @@ class TrainerConfig:
     p_dropout: float = 0.05
     """Dropout before the head."""
     attention_dropout: float = 0.0
-    """Dropout on attention weights. On a GPU it needs the flash-attn package."""
+    """Dropout on attention weights."""
     freeze_layers: int = 0
     """Leave this many of the lowest layers, and the embedding below them, as they are."""
     lora_rank: int | None = None
@@ -83,6 +84,8 @@ class TrainerConfig:
     """Memory for activations; at 0 every layer is recomputed. By default most of what a GPU has left, or 4 on a CPU."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What matrix products run in; auto is bf16 where that is faster. Weights and moments are always fp32."""
+    attention_kernel: KernelName = "auto"
+    """On a GPU; auto is PyTorch's FlashAttention. The others have not been run on one: try `make gpu-check` first."""
     compile: bool = False
     """Compile the backbone's layers, once for all lengths."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
@@ -105,6 +108,7 @@ class TrainerConfig:
             raise UserError("--grad-norm-clip must be finite; 0 turns it off")
         if min(self.eval_buckets, default=0) < 0:
             raise UserError("--eval-buckets must not be negative")
+        check_kernel_name(self.attention_kernel)
         if self.head not in (None, "mlp", "linear"):
             raise UserError("head is mlp or linear")
         if self.lm_head_path and not self.lm_loss_weight:
