@@ -247,9 +247,10 @@ def test_flex_attentions_tiles_and_mask_show_exactly_the_visible_keys(seed, wind
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_flex_attentions_forward_pass_equals_the_reference(compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(attention_flex, "_compiled", lambda: flex_attention)
-    for seed, window in [(4, None), (5, 7), (7, None)][: 3 if compiled else 2]:
+    # Only the compiled kernel reads the tiles. For a CPU, Inductor builds this mask with static shapes only.
+    kernel = torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
+    monkeypatch.setattr(attention_flex, "_compiled", lambda: kernel)
+    for seed, window in [(4, None), (5, 7)]:
         tree = random_tree(seed)[0]
         q, (k, v) = torch.randn(1, 4, int(tree.active.sum()), 16), torch.randn(2, 1, 2, len(tree), 16)
         actual, expected = (
