@@ -142,7 +142,7 @@ def _hardware(model: ValueModel, config: TrainConfig) -> Hardware:
     if config.dry_run_gpu_gib:
         model.compute_dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
         return Hardware(ranks, config.dry_run_gpu_gib * 2**30, flash=config.precision != "fp32")
-    model.set_precision(config.precision, device := default_device())
+    model.set_precision(config.precision, device := default_device(), config.attention_kernel)
     return Hardware.of(Ranks(0, 1, device), model.compute_dtype)._replace(ranks=ranks)
 
 

@@ -59,7 +59,7 @@ class Trainer:
         self.objectives = [objective, NextToken(model)] if config.lm_loss_weight else [objective]
         self.steps_taken = 0
         self._lock = threading.Lock()
-        model.set_precision(config.precision, ranks.device)
+        model.set_precision(config.precision, ranks.device, config.attention_kernel)
         self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
 
         wrap_layers(model, config.gradient_checkpointing)
@@ -142,7 +142,7 @@ class Trainer:
         """A `Scorer` on a copy of the weights as they are now."""
         config, device = self.config, self.ranks.device
         with self._alone():
-            model = for_inference(copy.deepcopy(self.model), config.precision, device)
+            model = for_inference(copy.deepcopy(self.model), config.precision, device, config.attention_kernel)
         encoder = Encoder(self.prompt_format, model.config.vocab_size, config.max_length, "refuse")
         return Scorer(encoder, Engine(model, device, cache_gib=1))
 
