@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+from scripts.bench.sampling import sample_by_sorting
 from tests import makers
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
@@ -25,6 +26,21 @@ def test_sampling_follows_the_tempered_nucleus():
     assert sample(logits, draws, 1, 1).bincount().tolist() == [100, 500, 300, 100]
     assert sample(logits, draws, 1, 0.7).bincount(minlength=4).tolist() == [0, 625, 375, 0]
     assert sample(logits, draws, 0.5, 1).bincount().tolist() == pytest.approx([28, 694, 250, 28], abs=1)
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.6, 0.95), (1, 0.5), (1.5, 0.999), (1, 1), (1e-60, 0.9)])
+def test_a_draw_gives_the_token_that_sorting_the_whole_vocabulary_does(temperature, top_p):
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(8, 6000, generator=generator)
+    ties = [torch.where(noise.argsort() < count, 20.0, noise) for count in (3, 127, 128, 129, 4096, 4097)]
+    masked = noise.masked_fill(noise < 3, -torch.inf)
+    logits = torch.cat([noise * 8, noise * 2, noise / 10, noise * 0, (noise * 3).round(), masked, *ties])
+    draws = torch.rand(len(logits), dtype=torch.float64, generator=generator)
+    draws[::8] = 0
+    expected = sample_by_sorting(logits, draws, temperature, top_p)
+    assert torch.equal(sample(logits, draws, temperature, top_p), expected)
+    alone = [sample(row[None], draw[None], temperature, top_p) for row, draw in zip(logits, draws, strict=True)]
+    assert torch.equal(torch.cat(alone), expected)
 
 
 def test_a_padded_batch_decodes_as_each_prompt_does_alone(lm):

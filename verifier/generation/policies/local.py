@@ -16,6 +16,9 @@ from verifier.models.folders import weights_fingerprint
 from verifier.models.storage import check_has_weights, head_of, load_causal_lm
 from verifier.runtime.errors import RunError, UserError
 
+_SHORTLISTS = (128, 4096)
+"""How many of a row's likeliest tokens are searched for its nucleus, before the whole vocabulary is sorted."""
+
 
 class LocalPolicy:
     overlap = 1
@@ -78,10 +81,32 @@ def sample(logits: Tensor, draws: Tensor, temperature: float, top_p: float) -> T
     """For each row, the token at which the cumulative probability passes that row's own uniform draw."""
     if temperature == 0:
         return logits.argmax(1)
-    probabilities = (logits.double() / temperature).softmax(1)
-    if top_p < 1:
-        descending = probabilities.sort(dim=1, descending=True).values
-        last = (descending.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
-        probabilities = probabilities * (probabilities >= descending.gather(1, last))
+    if top_p == 1:
+        return _draw((logits.double() / temperature).softmax(1), draws)
+    logits = logits.float()
+    peaks = logits.amax(1, keepdim=True)
+    totals = (logits - peaks).div_(temperature).clamp_min_(-80).exp_().sum(1, keepdim=True)  # Denormals are slow.
+    tokens, rows = torch.empty_like(draws, dtype=torch.long), torch.arange(len(logits), device=logits.device)
+    for width in (width for width in _SHORTLISTS if width < logits.shape[1]):
+        top, ids = (logits if len(rows) == len(logits) else logits[rows]).topk(width)
+        descending = ((top.double() - peaks[rows]) / temperature).exp() / totals[rows]
+        least = _least_in_nucleus(descending, top_p)
+        fits = least[:, 0] > descending[:, -1]  # Otherwise the nucleus, or a tie at its edge, may go on.
+        ids, order = ids[fits].sort()
+        chosen = _draw((descending * (descending >= least))[fits].gather(1, order), draws[rows[fits]])
+        tokens[rows[fits]] = ids.gather(1, chosen[:, None])[:, 0]
+        if not len(rows := rows[~fits]):
+            return tokens
+    probabilities = (logits[rows].double() / temperature).softmax(1)
+    least = _least_in_nucleus(probabilities.sort(descending=True).values, top_p)
+    tokens[rows] = _draw(probabilities * (probabilities >= least), draws[rows])
+    return tokens
+
+
+def _least_in_nucleus(descending: Tensor, top_p: float) -> Tensor:
+    return descending.gather(1, (descending.cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True))
+
+
+def _draw(probabilities: Tensor, draws: Tensor) -> Tensor:
     cumulative = probabilities.cumsum(1)  # In the order of ids, which rounding cannot change.
     return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
