@@ -1,6 +1,7 @@
 """Loading a model from a Hugging Face folder. Only safetensors are read."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from verifier.models.backbone import TREE_FAMILIES, Backbone
 from verifier.models.exactness import choose_path
 from verifier.models.folders import weight_files
 from verifier.models.heads import Head, read_head, read_weights
+from verifier.models.mapped import HALVES, fp32_by_layer, fp32_copy, stored_dtypes
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
@@ -96,9 +98,16 @@ def head_of(folder: Path) -> Head | None:
 
 
 def load_model(
-    folder: Path, new_head: Head | None = None, attention_dropout: float = 0.0, max_length: int | None = None
+    folder: Path,
+    new_head: Head | None = None,
+    attention_dropout: float = 0.0,
+    max_length: int | None = None,
+    mapped: bool = False,
 ) -> ValueModel:
-    """The model in fp32 on the CPU. With `new_head`, a random one takes the place of any head of another design."""
+    """The model in fp32 on the CPU. With `new_head`, a random one takes the place of any head of another design.
+
+    With `mapped`, the backbone's weights stay views of the file, in its dtype, for a caller that will shard them.
+    """
     check_has_weights(folder)
     config = _text_config(whole := _load_whole_config(folder))
     own, weights = read_head(folder, whole)
@@ -114,16 +123,17 @@ def load_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would report the head's weights as unexpected.
     try:
-        module, report = _backbone_class(whole).from_pretrained(
-            folder,
-            config=whole,
-            dtype=torch.float32,
-            use_safetensors=True,
-            # Only the eager kernel applies a cap on the logits.
-            attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
-            output_loading_info=True,
-            key_mapping={r"^model\.": ""} if own and own.kind == "mlp" else None,
-        )
+        with stored_dtypes() if mapped and not getattr(whole, "quantization_config", None) else nullcontext():
+            module, report = _backbone_class(whole).from_pretrained(
+                folder,
+                config=whole,
+                dtype=torch.float32,
+                use_safetensors=True,
+                # Only the eager kernel applies a cap on the logits.
+                attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
+                output_loading_info=True,
+                key_mapping={r"^model\.": ""} if own and own.kind == "mlp" else None,
+            )
     finally:
         transformers.logging.set_verbosity(verbosity)
     prefix, text = _text_model(module, config)
@@ -134,10 +144,10 @@ def load_model(
         raise UserError(f"{folder} lacks weights, such as {min(missing)}")
     if config is not whole:
         log.info("%s also reads images or sound: using its text model alone", whole.model_type)
-    # These may still be views of the file, at any alignment, and a CPU's matrix products round by alignment.
-    for parameter in text.parameters():
-        parameter.data = parameter.data.clone()
-    backbone = choose_path(text.eval(), Backbone.of(text.config, max_length))
+    for tensor in [x for x in text.buffers() if x.dtype in HALVES] if mapped else text.parameters():
+        tensor.data = fp32_copy(tensor.data)
+    with fp32_by_layer(text) if mapped else nullcontext():
+        backbone = choose_path(text.eval(), Backbone.of(text.config, max_length))
     say_if_unshared(backbone)
     model = ValueModel(text, backbone, head)
     if keep:
@@ -166,7 +176,7 @@ def load_shapes(folder: Path, head: Head, max_length: int, with_lm_head: bool = 
     return model
 
 
-def load_lm_head(folder: Path) -> nn.Linear | None:
+def load_lm_head(folder: Path, mapped: bool = False) -> nn.Linear | None:
     """The layer that predicts the next token; None where that is the input embedding."""
     config = load_config(folder)
     weights = {
@@ -186,5 +196,5 @@ def load_lm_head(folder: Path) -> nn.Linear | None:
             f"--lm-loss-weight needs lm_head.weight, which {folder} lacks: name its language model with --lm-head-path"
         )
     head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
-    head.weight = nn.Parameter(weights["lm_head.weight"].to(torch.float32, copy=True))
+    head.weight = nn.Parameter(weights["lm_head.weight"] if mapped else fp32_copy(weights["lm_head.weight"]))
     return head

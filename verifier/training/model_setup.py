@@ -59,26 +59,26 @@ def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None
     return PromptFormat.load(base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs)
 
 
-def load_trainable(folder: Path, config: TrainerConfig) -> ValueModel:
+def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) -> ValueModel:
     """New weights follow from the seed, and the caller's random numbers go on as they would have."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = load_model(folder, new_head(config), config.attention_dropout, config.max_length)
+        model = load_model(folder, new_head(config), config.attention_dropout, config.max_length, mapped)
         if config.lm_loss_weight:
-            model.lm_head = _output_layer(folder, config, model)
+            model.lm_head = _output_layer(folder, config, model, mapped)
         choose_trained(model, config)
     return model
 
 
-def _output_layer(folder: Path, config: TrainerConfig, model: ValueModel) -> nn.Linear | None:
+def _output_layer(folder: Path, config: TrainerConfig, model: ValueModel, mapped: bool) -> nn.Linear | None:
     """The folder's own comes first, since a run that is resumed has trained it."""
     try:
-        return load_lm_head(folder)
+        return load_lm_head(folder, mapped)
     except UserError:
         if not config.lm_head_path:
             raise
     check_has_weights(source := find_model(config.lm_head_path))
-    layer = load_lm_head(source)
+    layer = load_lm_head(source, mapped)
     if not layer or layer.weight.shape != (model.config.vocab_size, model.backbone.width):
         raise UserError(
             f"{config.lm_head_path} has no output layer that fits {folder}: give the model that it began as"

@@ -51,7 +51,9 @@ def _shard(model: LossModel, ranks: Ranks) -> nn.Module:
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     # Layers' weights travel in the compute dtype. The embedding, the residual stream and the head stay in fp32.
     policy = MixedPrecisionPolicy(model.model.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # Weights may be views of a bf16 file. Each rank copies its shard of them, and upcasts only that.
     for layer in model.model.layers:
         fully_shard(layer, mesh=mesh, mp_policy=policy)
+        layer.float()
     fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    return model
+    return model.float()

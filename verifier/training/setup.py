@@ -84,7 +84,8 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
 
 def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
-    model = load_trainable(checkpoint if checkpoint and not config.lora_rank else inputs.base, config)
+    folder = checkpoint if checkpoint and not config.lora_rank else inputs.base
+    model = load_trainable(folder, config, mapped=config.sharding == "fsdp" and ranks.size > 1)
     trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks)
     if checkpoint and saved:
         trainer.steps_taken = saved.step
