@@ -29,7 +29,7 @@ SMOLLM2_SHAPE = {
 }
 
 
-def measure_loading(scratch: Path, shape: dict[str, Any] = SMOLLM2_SHAPE) -> list[float]:
+def measure_loading(scratch: Path, shape: dict[str, Any] = SMOLLM2_SHAPE) -> None:
     """From an fp32 and a bf16 file: the sum of the ranks' peaks of anonymous memory, over the model's size in fp32.
 
     The file's own pages are left out: all ranks share them, and the kernel can drop them.
@@ -43,7 +43,6 @@ def measure_loading(scratch: Path, shape: dict[str, Any] = SMOLLM2_SHAPE) -> lis
         rows.append([str(dtype), max(added) >> 20, sum(added) >> 20, sum(added) / size])
     columns = ["file", "peak anonymous MiB added: one rank", "all ranks", "times the model"]
     show_table(f"loading {size >> 20} MiB of fp32 weights on {RANKS} ranks under FSDP", columns, rows)
-    return [row[-1] for row in rows]
 
 
 def _peaks(folder: Path) -> list[int]:
@@ -66,15 +65,17 @@ def _peaks(folder: Path) -> list[int]:
         for process in ranks:
             process.kill()
         raise RuntimeError("a rank failed to load the model")
-    return [peak - start for peak, start in zip(peaks, before, strict=True)]
+    return [peak - start for peak, start in zip(peaks, before[:], strict=True)]
 
 
 def _load(folder: Path, rank: int, port: int, before: Any) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(RANKS), RANK=str(rank))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    paths = {"model_path": folder / "model", "data_path": folder / "data.jsonl", "output_dir": folder / "run"}
-    config = TrainConfig(**{name: str(path) for name, path in paths.items()}, sharding="fsdp", eval_every=0)
+    model, data = str(folder / "model"), str(folder / "data.jsonl")
+    config = TrainConfig(
+        model_path=model, data_path=data, output_dir=str(folder / "run"), sharding="fsdp", eval_every=0
+    )
     with join_ranks() as ranks:
         inputs = load_inputs(config, ranks)
         before[rank] = _anonymous(os.getpid())
