@@ -14,7 +14,9 @@ import tyro
 from bench import workloads
 from bench.counts import count_work, time_start_up
 from bench.inference import race_reward_model, race_search, race_server
+from bench.loading import measure_loading
 from bench.races import Track, race_scoring, race_training
+from bench.sampling import race_sampling
 from bench.saving import time_saves
 
 from verifier.data.dataset import RollOuts
@@ -37,6 +39,8 @@ Workload = Literal[
     "qwen3.5",
     "reward-model",
     "save",
+    "load",
+    "sample",
     "rl",
     "unshared",
     "search",
@@ -109,6 +113,10 @@ def main(config: Config, scratch: Path) -> None:
             race_reward_model(backbone, 1024 // shrink, track)
         elif name == "save":
             time_saves(scratch, 2 * config.rounds)
+        elif name == "load":
+            measure_loading(scratch)
+        elif name == "sample":
+            race_sampling(find_model(SMOLLM2))
         elif name == "serve":
             race_server(value_model(), 1024 // shrink, track)
         elif name == "counts":
