@@ -26,7 +26,9 @@ class ScoreRequest(BaseModel):
     token_values: bool = Field(False, description="Also return a value for each completion token.")
     offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")
     steps: bool = Field(False, description="Each completion is a list of steps. Also return a value for each step.")
-    tools: _Schemas | _List[_Schemas | None] | None = Field(None, description="JSON schemas, for all or for each.")
+    tools: _Schemas | _List[_Schemas | None] | None = Field(
+        default=None, description="JSON schemas, for all or for each."
+    )
     chat_template_kwargs: dict[str, Any] | _List[dict[str, Any] | None] | None = Field(
         None, description="For all items, or for each."
     )
@@ -64,7 +66,7 @@ class SlimeRequest(BaseModel):
 
     prompt: str | _List[dict[str, Any]]
     response: str
-    label: Any = Field(None, description="The gold answer, which an audit needs.")
+    label: Any = Field(default=None, description="The gold answer, which an audit needs.")
 
     def transcripts(self, own: PromptFormat | None, policy: PromptFormat | None) -> list[Transcript]:
         """After a rendered prompt, the end-of-turn token says whether a response has ended. After any other, it has."""
