@@ -15,8 +15,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
-def commands(page):
-    text = page.read_text().replace("\\\n", " ").replace('"$@"', "")
+def commands(page, runnable=False):
+    """An example with made-up paths is fenced as text."""
+    text = ("".join(blocks(page, "bash")) if runnable else page.read_text()).replace("\\\n", " ").replace('"$@"', "")
     found = re.findall(r"(?:^verifier |-m verifier\.)(\w+) +(--[^\n&]*)", text, re.M)
     return [(name, shlex.split(words, comments=True)) for name, words in found]
 
@@ -60,7 +61,7 @@ def test_a_small_demo_and_then_the_examples_run(tmp_path, monkeypatch, capsys):
     assert "160 roll-outs of 20 problems" in Path("runs/demo-0/report.html").read_text()
 
     scoring, serving = ROOT / "docs/scoring.md", ROOT / "docs/serving.md"
-    for name, words in commands(scoring):
+    for name, words in commands(scoring, runnable=True):
         __import__(f"verifier.{name}", fromlist=["main"]).main(words)
     assert Path("report/report.html").exists()
     exec(blocks(scoring, "python")[0], {})

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from bench.sampling import sample_by_sorting
 
-from scripts.bench.sampling import sample_by_sorting
 from tests import makers
 from verifier.data.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
