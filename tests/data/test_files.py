@@ -72,7 +72,7 @@ def test_a_file_saved_another_way_gives_the_clean_files_tokens_and_labels(tmp_pa
         pytest.param("a.jsonl", LINES + '{"a":' + "7" * 5000 + "}", "row 5: .*digits", id="digits"),
         pytest.param("a.json", LINES + '{"a":' + "7" * 5000 + "}", "row 5: .*overflow", id="digits json"),
         pytest.param("a.jsonl", LINES.replace("NA", "x" * 2_000_001), "row 2: .*limit of 2,000,000", id="huge"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], ""),
+        pytest.param("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "", id="cut gzip"),
         ("a.csv", CSV.encode("utf-16"), "save it as UTF-8"),
         ("a.jsonl", LINES + "\n{oops\n", "row 6: not JSON"),
         ("a.jsonl", LINES + "[1]\n", "row 5: expected an object"),
