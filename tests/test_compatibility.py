@@ -17,6 +17,8 @@ from verifier import Scorer, cli
 RELEASED = Path(__file__).parent / "released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
 FORMAT_1 = RELEASED / "format_1"
+LATEST = RELEASED / "5d08b6b"
+LATEST_EXPECTED = json.loads((LATEST / "expected.json").read_text())
 
 
 def parameters(path):
@@ -100,3 +102,24 @@ def test_each_kind_of_run_of_format_1_resumes_along_its_curve(tmp_path, monkeypa
     for key, curve in expected["metrics"].items():
         found = [line[key] for line in lines if key in line and (line["step"] != 4 or key.startswith("train"))]
         assert found == pytest.approx(curve, rel=1e-4), key
+
+
+@pytest.mark.parametrize(("name", "expected"), LATEST_EXPECTED["runs"].items())
+def test_each_kind_of_run_of_5d08b6b_resumes_along_its_curve(tmp_path, monkeypatch, name, expected):
+    monkeypatch.chdir(shutil.copytree(LATEST, tmp_path / "copy"))
+    for _ in range(2):  # The second time it is finished, and today's checkpoint must be of the same data.
+        launch.command("train", **expected["flags"])
+    for key, curve in expected["metrics"].items():
+        assert launch.column(Path(f"run_{name}"), key) == pytest.approx(curve, rel=1e-4), key
+
+
+@pytest.mark.parametrize(("folder", "expected"), LATEST_EXPECTED["token_values"].items())
+def test_each_kind_of_checkpoint_of_5d08b6b_gives_the_values_that_it_gave(folder, expected):
+    found = Scorer.from_pretrained(LATEST / folder).token_values(*LATEST_EXPECTED["probe"])
+    assert found == [pytest.approx(values, abs=1e-5) for values in expected]
+
+
+def test_data_that_5d08b6b_collected_starts_a_new_run(tmp_path):
+    flags = {"model_path": LATEST / "lm", "data_path": LATEST / "collected.parquet", "output_dir": tmp_path}
+    launch.command("train", **flags, num_steps=1, eval_every=0, total_batch_size=4)
+    assert len(launch.column(tmp_path, "train/loss")) == 1
