@@ -19,13 +19,13 @@ from bench.races import Track, race_scoring, race_training
 from bench.sampling import race_sampling
 from bench.saving import time_saves
 
-from verifier.data.dataset import RollOuts
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.writers import write_rows
-from verifier.models.folders import find_model
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.io.writers import write_rows
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.heads import Head
-from verifier.models.saving import save_model
-from verifier.models.storage import load_model
+from verifier.models.io.folders import find_model
+from verifier.models.io.saving import save_model
+from verifier.models.io.storage import load_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, start_logging
 

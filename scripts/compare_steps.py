@@ -10,7 +10,7 @@ import tyro
 from tokenizers import AddedToken
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from verifier.data.writers import write_rows
+from verifier.data.io.writers import write_rows
 
 TRAIN_FLAGS = (
     "--total-batch-size 128 --small-group-size 8 --max-lr 5e-4 --lm-loss-weight 0.1 --no-gradient-checkpointing"

@@ -23,7 +23,7 @@ from verifier.evaluation.metrics import aurocs_within
 from verifier.objectives import Objective, Output, Targets
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import show_table, start_logging
-from verifier.training.schedule import learning_rate
+from verifier.training.step.schedule import learning_rate
 
 OPTIONS = {"max_lr": 5e-4, "num_steps": 1000, "gradient_checkpointing": False, "device": "cpu"}
 

@@ -167,7 +167,7 @@ def main(config: Config, scratch: Path) -> bool:
     import torch
     from bench.kernels import time_kernel
 
-    from verifier.models.attention_kernels import KERNELS
+    from verifier.models.attention.kernels import KERNELS
     from verifier.runtime.errors import UserError
 
     if not config.cpu and not torch.cuda.is_available():

@@ -12,8 +12,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
-from verifier.evaluation.graders import check_gold, grade
-from verifier.evaluation.replies import opens_reasoning
+from verifier.data.reasoning import opens_reasoning
+from verifier.grading.graders import check_gold, grade
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward  # first, as it says how to install TRL
 
 # isort: split

@@ -4,7 +4,7 @@ import torch.distributed.fsdp  # noqa: F401
 import tyro  # noqa: F401
 from transformers import Qwen2Model  # noqa: F401
 
-import verifier.inference.app
 import verifier.inference.score_file
+import verifier.serving.app
 import verifier.training.loop  # noqa: F401
 from tests import launch  # noqa: F401

@@ -39,7 +39,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _demo(config: DemoConfig) -> None:
-    from verifier.data.writers import write_rows
+    from verifier.data.io.writers import write_rows
     from verifier.generation.demo_task import make_policy, make_problems
 
     began, seed = time.monotonic(), config.seed

@@ -44,7 +44,7 @@ class EvaluateConfig(ScorerConfig, Columns):
 
 def _is_model(name: str) -> bool:
     """A folder or a hub name. A name with a data file's suffix is a file even if it is missing."""
-    from verifier.data.readers import READERS, format_of
+    from verifier.data.io.readers import READERS, format_of
 
     path = Path(name).expanduser()
     return path.is_dir() or not (path.is_file() or format_of(path) in READERS)
@@ -55,10 +55,10 @@ def main(args: list[str] | None = None) -> None:
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
-    from verifier.data.layouts import say_how_lists_are_read
-    from verifier.data.outputs import check_not_input
-    from verifier.data.preflight import preflight
-    from verifier.data.sources import choose_split, open_splits
+    from verifier.data.io.outputs import check_not_input
+    from verifier.data.io.sources import choose_split, open_splits
+    from verifier.data.rows.layouts import say_how_lists_are_read
+    from verifier.data.rows.preflight import preflight
     from verifier.evaluation.comparison import compare, show_comparison
     from verifier.evaluation.matching import aligned, read_side, shared_roll_outs
     from verifier.evaluation.outcomes import gather_outcomes
@@ -80,7 +80,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     for name in (name for name in config.compare if not _is_model(name)):
         check_not_input(name, summary_path, report, *to_score.values())
     config.output_dir.mkdir(parents=True, exist_ok=True)
-    for place, row in islice(source.rows(), 1):
+    for place, row in islice(source.rows(config), 1):
         with located(place):
             say_how_lists_are_read(row, config)
     # Files are read first, so that their faults show before any time is spent on scoring.

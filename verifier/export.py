@@ -33,10 +33,10 @@ def _export(config: ExportConfig) -> None:
 
     import torch
 
-    from verifier.data.prompt_format import PromptFormat
-    from verifier.models import export
-    from verifier.models.folders import find_model, hold_checkpoint
-    from verifier.models.storage import load_model
+    from verifier.data.render.prompt_format import PromptFormat
+    from verifier.models.io import export
+    from verifier.models.io.folders import find_model, hold_checkpoint
+    from verifier.models.io.storage import load_model
     from verifier.training.model_folder import export_card, save_new_folder
 
     with hold_checkpoint(config.model_path) as held:

@@ -29,7 +29,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _score(config: ScoreConfig) -> None:
-    from verifier.data.preflight import preflight
+    from verifier.data.rows.preflight import preflight
 
     preflight(config.data_path, config)
     from verifier.inference.score_file import score_file

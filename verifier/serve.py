@@ -5,9 +5,9 @@ import socket
 import sys
 
 from verifier.cli import run_command
-from verifier.inference.config import ServeConfig
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
+from verifier.serving.config import ServeConfig
 
 
 def main(args: list[str] | None = None) -> None:
@@ -19,11 +19,11 @@ def _serve(config: ServeConfig) -> None:
 
     import uvicorn
 
-    from verifier.inference.app import Service, make_app
+    from verifier.serving.app import Service, make_app
 
     port, audit = listener.getsockname()[1], None
     if config.grader:
-        from verifier.inference.audit import Audit
+        from verifier.rl._audit import Audit
         from verifier.rl._grader_judge import GraderJudge
 
         judge, seed = GraderJudge(config.grader, fork=False), (socket.gethostname(), port)  # Replicas draw apart.

@@ -1,7 +1,7 @@
 """`verifier train`, or `torchrun -m verifier.train`."""
 
 from verifier.cli import run_command
-from verifier.models.folders import checkpoints
+from verifier.models.io.folders import checkpoints
 from verifier.training.config import TrainConfig
 
 
@@ -10,7 +10,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _train(config: TrainConfig) -> None:
-    from verifier.data.preflight import preflight
+    from verifier.data.rows.preflight import preflight
 
     if not checkpoints(config.run_folder):
         preflight(config.data_path, config)

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModel
 
-from verifier.models.attention_gpu import has_flash_kernel, varlen_attention
+from verifier.models.attention.gpu import has_flash_kernel, varlen_attention
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
-from verifier.training.recompute import unwrapped_name
+from verifier.training.step.recompute import unwrapped_name
 
 
 class RollOut(NamedTuple):

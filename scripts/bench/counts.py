@@ -9,10 +9,10 @@ import torch
 
 from bench.measure import timed
 from bench.workloads import Row, load
-from verifier.data.dataset import RollOuts
-from verifier.data.load_balance import Budget, assign
-from verifier.data.packing import pack
-from verifier.data.sampler import Sampler
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.load_balance import Budget, assign
+from verifier.data.batching.packing import pack
+from verifier.data.batching.sampler import Sampler
 from verifier.runtime.console import show_table
 
 WEIGHTS, PER_PAIR = 1.31e9, 28 * 2 * 1536

@@ -8,9 +8,9 @@ import torch
 
 from bench.measure import timed
 from bench.workloads import paper_rows, rl_rows
-from verifier.data.packing import pack
-from verifier.models.attention_cpu import blockwise_attention
-from verifier.models.attention_kernels import KERNELS
+from verifier.data.batching.packing import pack
+from verifier.models.attention.cpu import blockwise_attention
+from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Attention
 from verifier.models.exactness import check_attention_kernel
 from verifier.models.tree import Tree

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from verifier.runtime.console import show_table
 from verifier.runtime.ranks import join_ranks
 from verifier.training.config import TrainConfig
-from verifier.training.setup import build_trainer, load_inputs
+from verifier.training.run.setup import build_trainer, load_inputs
 
 RANKS = 4
 SMOLLM2_SHAPE = {

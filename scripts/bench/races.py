@@ -11,20 +11,20 @@ import torch
 
 from bench.baselines import Baseline, RollOut
 from bench.measure import Contender, product_rate, race, timed
-from verifier.data.dataset import RollOuts
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.packing import pack
+from verifier.data.batching.sampler import Sampler
 from verifier.data.example import Example
-from verifier.data.packing import pack
-from verifier.data.sampler import Sampler
 from verifier.inference.config import Precision
 from verifier.inference.engine import Engine
 from verifier.models.heads import Head
-from verifier.models.storage import load_model
+from verifier.models.io.storage import load_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Outcome
 from verifier.runtime.console import log
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
-from verifier.training.model_setup import load_trainable
+from verifier.training.step.model_setup import load_trainable
 from verifier.training.trainer import Trainer
 
 

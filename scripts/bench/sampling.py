@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from verifier.generation.policies.local import sample
-from verifier.models.storage import load_causal_lm
+from verifier.models.io.storage import load_causal_lm
 from verifier.runtime.console import show_table
 
 ROWS, STEPS, QWEN_VOCABULARY = 16, 12, 151_936

@@ -12,10 +12,10 @@ import torch
 from bench.measure import timed, watch_memory
 from bench.workloads import save_backbone
 from verifier import Trainer
-from verifier.models.saving import save_model
+from verifier.models.io.saving import save_model
 from verifier.runtime.console import show_table
-from verifier.training.checkpoints import RunState
-from verifier.training.saver import Saver
+from verifier.training.run.checkpoints import RunState
+from verifier.training.run.saver import Saver
 
 SHAPE = {
     "hidden_size": 1024,

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from verifier.data.batching.dataset import RollOuts, load_roll_outs
+from verifier.data.batching.rules import DataRules
+from verifier.data.batching.token_table import open_token_table
 from verifier.data.columns import Columns
-from verifier.data.dataset import RollOuts, load_roll_outs
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.sources import open_splits
-from verifier.data.token_table import open_token_table
+from verifier.data.io.sources import open_splits
+from verifier.data.render.prompt_format import PromptFormat
 
 Row = dict[str, list[Any]]
 VOCABULARY = 1000
@@ -47,7 +48,7 @@ def save_backbone(folder: Path, shape: dict[str, Any], vocabulary: int = VOCABUL
 def load(
     path: str, prompt_format: PromptFormat | None = None, max_length: int = 1 << 20, problem_key: str | None = None
 ) -> RollOuts:
-    table = open_token_table(open_splits(path)["train"], Columns(problem_key=problem_key), prompt_format)
+    table = open_token_table(open_splits(path)["train"], Columns(problem_key=problem_key), prompt_format, DataRules())
     return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests import makers
 from tests.data.test_loading import load
-from verifier.data.load_balance import Budget, assign
-from verifier.data.packing import pack
-from verifier.data.sampler import Index, Sampler
+from verifier.data.batching.load_balance import Budget, assign
+from verifier.data.batching.packing import pack
+from verifier.data.batching.sampler import Index, Sampler
 from verifier.objectives.pairwise import PairSampler
 
 PROBLEMS = np.repeat(np.arange(6), [8, 1, 5, 4, 9, 3])

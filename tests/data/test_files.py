@@ -12,9 +12,10 @@ import pytest
 
 from tests import makers
 from tests.data.test_loading import load
-from verifier.data.messages import as_content
-from verifier.data.sources import open_splits
-from verifier.data.writers import write_rows
+from verifier.data.columns import Columns
+from verifier.data.io.sources import open_splits
+from verifier.data.io.writers import write_rows
+from verifier.data.rows.messages import as_content
 from verifier.runtime.errors import UserError
 
 CLEAN = [
@@ -108,7 +109,7 @@ def test_only_the_finished_column_and_never_the_label_decides_the_end_of_turn(tm
 
 
 def rows_of(path):
-    return [row for _, row in open_splits(str(path))["train"].rows()]
+    return [row for _, row in open_splits(str(path))["train"].rows(Columns())]
 
 
 def test_a_folder_or_a_list_gives_every_files_rows_and_names_what_it_cannot_read(tmp_path, capsys):

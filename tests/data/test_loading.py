@@ -6,12 +6,13 @@ import pyarrow as pa
 import pytest
 
 from tests import makers
-from verifier.data import token_table
+from verifier.data.batching import token_table
+from verifier.data.batching.dataset import load_roll_outs
+from verifier.data.batching.rules import DataRules
+from verifier.data.batching.token_table import open_token_table
 from verifier.data.columns import Columns
-from verifier.data.dataset import load_roll_outs
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.sources import open_splits
-from verifier.data.token_table import open_token_table
+from verifier.data.io.sources import open_splits
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.runtime.errors import UserError
 
 GOOD = {"roll_in_ids": [[6], [6]], "roll_outs_ids": [[7], [8]], "labels": [0, 1]}
@@ -22,7 +23,9 @@ GROUPED = [
 
 
 def load(path, max_length=16384, soft_labels=False, split="train", **columns):
-    table = open_token_table(open_splits(str(path))[split], Columns(**columns), PromptFormat(makers.tokenizer(), {}))
+    table = open_token_table(
+        open_splits(str(path))[split], Columns(**columns), PromptFormat(makers.tokenizer(), {}), DataRules()
+    )
     return load_roll_outs(table, str(path), max_length, makers.VOCABULARY, soft_labels)
 
 

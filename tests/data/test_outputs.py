@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from verifier.data.outputs import check_not_input, keeping_old
-from verifier.data.sources import open_splits
+from verifier.data.io.outputs import check_not_input, keeping_old
+from verifier.data.io.sources import open_splits
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import write_json
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests import makers
-from verifier.data.messages import as_content
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.messages import as_content
 from verifier.runtime.errors import UserError
 
 DROPS_REASONING = (

@@ -14,8 +14,8 @@ from transformers.utils import chat_template_utils
 
 from tests import makers
 from verifier import Trainer
-from verifier.data.messages import as_content
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.messages import as_content
 from verifier.generation.config import CollectConfig
 from verifier.generation.policies.loading import policy_format
 from verifier.generation.problems import read_problems

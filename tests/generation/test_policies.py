@@ -5,7 +5,7 @@ import transformers
 from bench.sampling import sample_by_sorting
 
 from tests import makers
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request
 from verifier.generation.policies.loading import open_policy

@@ -13,7 +13,7 @@ import pytest
 from tests import launch, makers
 from tests.makers import read_jsonl, write_jsonl
 from verifier import Scorer
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.inference import score_file
 
 ROWS = [

@@ -9,12 +9,14 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 from tests import makers
 from verifier import Scorer
-from verifier.data.packing import pack
-from verifier.models import attention, attention_flex, attention_kernels
-from verifier.models.attention import reference_attention
-from verifier.models.attention_cpu import blockwise_attention
-from verifier.models.attention_gpu import varlen_attention
-from verifier.models.attention_kernels import KERNELS
+from verifier.data.batching.packing import pack
+from verifier.models.attention import dispatch as attention
+from verifier.models.attention import flex as attention_flex
+from verifier.models.attention import kernels as attention_kernels
+from verifier.models.attention.cpu import blockwise_attention
+from verifier.models.attention.dispatch import reference_attention
+from verifier.models.attention.gpu import varlen_attention
+from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Attention
 from verifier.models.delta_net import reference_kernel
 from verifier.models.exactness import check_attention_kernel, check_delta_kernel

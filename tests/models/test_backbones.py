@@ -16,10 +16,11 @@ from tests.training.conftest import settings, train  # noqa: F401
 from tests.training.test_gradients import accumulate, gradients, make_trainer
 from tests.training.test_resume import assert_same_run
 from verifier import Client, Scorer, Trainer
-from verifier.data.load_balance import Budget
-from verifier.models import attention, backbone
+from verifier.data.batching.load_balance import Budget
+from verifier.models import backbone
+from verifier.models.attention import dispatch as attention
 from verifier.models.heads import Head
-from verifier.models.storage import load_model
+from verifier.models.io.storage import load_model
 from verifier.runtime.ranks import Ranks, join_ranks
 
 ROWS = makers.token_rows(2, 2, longest=90)

@@ -6,11 +6,11 @@ import torch
 import transformers
 
 from tests import makers
-from verifier.data.packing import pack
+from verifier.data.batching.packing import pack
 from verifier.models.exactness import check_length
 from verifier.models.heads import Head
-from verifier.models.saving import save_model
-from verifier.models.storage import load_model
+from verifier.models.io.saving import save_model
+from verifier.models.io.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import dropout_mask
 from verifier.models.values import log_odds

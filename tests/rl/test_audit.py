@@ -21,7 +21,7 @@ from trl import GRPOTrainer
 from tests import launch, makers
 from tests.rl.test_trl import trainer  # noqa: F401
 from verifier import Scorer
-from verifier.inference import audit
+from verifier.rl import _audit as audit
 from verifier.rl.arbor import VerifierBatches
 from verifier.rl.art import VerifierHook
 from verifier.rl.torchrl import VerifierTransform

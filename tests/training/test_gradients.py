@@ -5,13 +5,13 @@ import torch
 
 from tests import launch, makers
 from tests.data.test_loading import load
-from verifier.data.load_balance import Budget
+from verifier.data.batching.load_balance import Budget
 from verifier.runtime.ranks import join_ranks
 from verifier.training.config import TrainerConfig
-from verifier.training.losses import choose_objective
-from verifier.training.model_setup import fill_defaults, load_trainable
-from verifier.training.parallel import full_tensor
-from verifier.training.recompute import unwrapped_name
+from verifier.training.step.losses import choose_objective
+from verifier.training.step.model_setup import fill_defaults, load_trainable
+from verifier.training.step.parallel import full_tensor
+from verifier.training.step.recompute import unwrapped_name
 from verifier.training.trainer import Trainer
 
 UNEVEN = [

@@ -5,8 +5,8 @@ import torch
 from tests import makers
 from tests.launch import column, weights
 from tests.models.test_value_model import tree_logits
-from verifier.models.storage import load_model
-from verifier.training.lora import add_adapters, merged
+from verifier.models.io.storage import load_model
+from verifier.training.step.lora import add_adapters, merged
 
 
 @pytest.mark.parametrize("dora", [False, True])

@@ -11,13 +11,13 @@ from tests.data.test_loading import load
 from tests.models import families
 from tests.training.test_gradients import accumulate
 from verifier.models.heads import Head
-from verifier.models.storage import load_model
+from verifier.models.io.storage import load_model
 from verifier.objectives.outcome import Outcome
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import join_ranks
 from verifier.training.config import TrainerConfig
-from verifier.training.model_setup import load_trainable
-from verifier.training.parallel import full_tensor
+from verifier.training.step.model_setup import load_trainable
+from verifier.training.step.parallel import full_tensor
 from verifier.training.trainer import Trainer
 
 

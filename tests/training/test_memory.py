@@ -7,15 +7,15 @@ import torch
 from tests import makers
 from tests.models import families
 from tests.training.test_gradients import make_trainer
-from verifier.models import attention
+from verifier.models.attention import dispatch as attention
 from verifier.models.heads import Head
-from verifier.models.storage import load_model
+from verifier.models.io.storage import load_model
 from verifier.models.tree import Tree
 from verifier.objectives.next_token import CHUNK
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
-from verifier.training.memory import Hardware, estimate_memory
-from verifier.training.recompute import RecomputePlan, wrap_layers
+from verifier.training.step.memory import Hardware, estimate_memory
+from verifier.training.step.recompute import RecomputePlan, wrap_layers
 
 CPU = torch.device("cpu")
 TREE = Tree(np.arange(2000) % 200, np.arange(2000), np.full(2000, 2000), CPU)

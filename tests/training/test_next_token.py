@@ -10,11 +10,11 @@ from tests import launch, makers
 from tests.data.test_loading import load
 from tests.launch import column, weights
 from tests.training.test_gradients import OVERLAPPING, UNEVEN, accumulate, gradients, make_trainer
-from verifier.data.load_balance import Budget
-from verifier.models.storage import load_lm_head, load_model
+from verifier.data.batching.load_balance import Budget
+from verifier.models.io.storage import load_lm_head, load_model
 from verifier.objectives import next_token
 from verifier.runtime.ranks import join_ranks
-from verifier.training.parallel import full_tensor
+from verifier.training.step.parallel import full_tensor
 
 
 def plain_lm_loss(plain, roll_in, roll_out):

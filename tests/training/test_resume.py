@@ -17,9 +17,9 @@ import verifier.runtime.ranks
 from tests import launch, makers
 from tests.launch import Forked, column, wait_until, weights
 from verifier import Scorer
-from verifier.models.folders import checkpoints, find_model, hold_checkpoint
-from verifier.training import checkpoints as checkpoint_files
-from verifier.training import saver, shards
+from verifier.models.io.folders import checkpoints, find_model, hold_checkpoint
+from verifier.training.run import checkpoints as checkpoint_files
+from verifier.training.run import saver, shards
 from verifier.training.trainer import Trainer
 
 DROPOUT = {"p_dropout": 0.1, "attention_dropout": 0.1, "micro_batch_tokens": 40}

@@ -13,7 +13,7 @@ from tests import launch, makers
 from tests.data.test_loading import load, save
 from tests.launch import column
 from tests.training.test_gradients import accumulate, gradients, make_trainer
-from verifier.data.load_balance import Budget
+from verifier.data.batching.load_balance import Budget
 from verifier.objectives import Pairwise
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import join_ranks

@@ -12,8 +12,8 @@ import pytest
 
 from tests import launch, makers
 from tests.launch import column
-from verifier.training import hub as uploads
-from verifier.training import trackers
+from verifier.training.run import hub as uploads
+from verifier.training.run import trackers
 
 
 def test_tensorboard_shows_each_step_once_after_steps_are_taken_again(train):

@@ -10,9 +10,9 @@ from tests import launch, makers
 from tests.launch import column, weights
 from verifier.train import main
 from verifier.training.config import TrainConfig
-from verifier.training.memory import Memory
-from verifier.training.recompute import RecomputePlan
-from verifier.training.schedule import learning_rate
+from verifier.training.step.memory import Memory
+from verifier.training.step.recompute import RecomputePlan
+from verifier.training.step.schedule import learning_rate
 
 
 def test_torchrun_trains_on_text_evaluates_and_saves(settings, tmp_path):

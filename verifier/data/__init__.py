@@ -1,1 +1,1 @@
-"""Rows on disk to packed batches: layouts, the prompt format, the sampler and packing."""
+"""Files to batches, in four stages with a folder each. The modules here are the terms that all stages share."""

@@ -6,6 +6,13 @@ from dataclasses import dataclass
 
 from verifier.runtime.errors import UserError
 
+PAIR_ROLES = ("prompt", "chosen", "rejected")
+SCORE_COLUMNS = (
+    *("value", "step_values", "turn_values", "truncated"),
+    *("token_values", "token_texts", "token_mask", "token_offsets"),
+)
+"""Those that `verifier score` adds."""
+
 _USUAL_NAMES = {
     "prompt": ("roll_in_ids", "prompt"),
     "completion": ("roll_outs_ids", "completions", "completion"),
@@ -59,6 +66,16 @@ class Columns:
                 f"The columns are {', '.join(map(repr, names))}: name one with --{role}-key"
             )
         return found
+
+    def content_keys(self, names: Collection[str]) -> dict[str, str]:
+        """The columns that hold a row's text, by role. A completion column goes before a pair or a whole chat."""
+        if not self.completion_key and not self.find("completion", names):
+            found = {role: key for role in (*PAIR_ROLES, "messages") if (key := self.find(role, names))}
+            if found.keys() >= {"chosen", "rejected"}:
+                return {role: found[role] for role in PAIR_ROLES if role in found}
+            if "messages" in found:
+                return {"messages": found["messages"]}
+        return {role: self.require(role, names) for role in ("prompt", "completion")}
 
     def _wanted(self, role: str) -> tuple[str, ...]:
         given = getattr(self, f"{role}_key", None)

@@ -1,7 +1,20 @@
-"""The padding around a decoded text, and the tokens at which a policy stops."""
+"""Whether a reply has ended: by its last token, or by what its server said. This needs neither torch nor numpy."""
 
+import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
+SLOT = "\x00{}\x00"
+ANSWERED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
+"""A chat whose rendering shows what a template writes after a reply."""
+
+FINISH_REASONS = {  # in the words of Chat Completions, Anthropic's Messages and OpenAI's Responses
+    **dict.fromkeys(["stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use"], True),
+    **dict.fromkeys(["completed", "eos", "eos_token"], True),
+    **dict.fromkeys(["length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"], False),
+    **dict.fromkeys(["incomplete", "repetition"], False),
+}
 _STOPS = (  # Models stop at these too, where their vocabulary has them.
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<|call|>", "<|return|>", "<|tool_response>", "<|observation|>", "<|user|>"),
@@ -9,13 +22,29 @@ _STOPS = (  # Models stop at these too, where their vocabulary has them.
 
 
 class Endings:
+    """A reply has ended if its last token is the template's end of turn, the EOS, or another well-known stop."""
+
     def __init__(self, tokenizer: Any, end_of_turn: str) -> None:
-        added = {token.content for token in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()}
-        self._pad: str = tokenizer.pad_token or ""
-        self._stops = tuple(token for token in (end_of_turn, tokenizer.eos_token, *added.intersection(_STOPS)) if token)
+        self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._pad: str = getattr(tokenizer, "pad_token", None) or ""
+        added = self._backend.get_added_tokens_decoder().values()
+        stops = [end_of_turn, getattr(tokenizer, "eos_token", None)]
+        if not any(stops):  # A bare tokenizer.json does not say which of its special tokens end a turn.
+            stops = [token.content for token in added if token.special]
+        stops += [token.content for token in added if token.content in _STOPS]
+        self._stops = tuple(filter(None, stops))
 
     def has_stopped(self, text: str) -> bool:
         return text.rstrip().endswith(self._stops)
+
+    def ids_have_stopped(self, ids: Sequence[int]) -> bool:
+        """RL stacks strip special tokens from a reply's text, so only its ids show this."""
+        return any(self._backend.id_to_token(int(token)) in self._stops for token in ids[-1:])
+
+    def without_stop(self, text: str) -> tuple[str, bool]:
+        """The reply's text alone, and whether it has ended."""
+        stop = next((stop for stop in self._stops if text.rstrip().endswith(stop)), None)
+        return (text.rstrip().removesuffix(stop), True) if stop else (text, False)
 
     def unpad_start(self, text: str) -> str:
         start = 0
@@ -31,3 +60,23 @@ class Endings:
         if stop < len(text) and self._pad in self._stops and not self.has_stopped(text[:stop]):
             stop += len(self._pad)
         return text[:stop]
+
+
+def added_tokens(tokenizer: Any) -> re.Pattern[str]:
+    """Matches any token that was added to the vocabulary, the longest first."""
+    tokens = sorted((x.content for x in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()), key=len)
+    return re.compile("|".join(re.escape(token) for token in reversed(tokens) if token.strip()) or "(?!)")
+
+
+def end_of_turn_in(answered: str, tokenizer: Any) -> str:
+    """The token that follows the reply in a rendering of `ANSWERED`, else the EOS."""
+    token = added_tokens(tokenizer).match(answered.partition(SLOT)[2].lstrip())
+    return token[0] if token else tokenizer.eos_token or ""
+
+
+@lru_cache(16)
+def policy_endings(tokenizer: Any) -> Endings:
+    """By a policy's own tokenizer and chat template."""
+    if not getattr(tokenizer, "chat_template", None):
+        return Endings(tokenizer, "")
+    return Endings(tokenizer, end_of_turn_in(tokenizer.apply_chat_template(ANSWERED, tokenize=False), tokenizer))

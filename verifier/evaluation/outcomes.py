@@ -9,10 +9,10 @@ from itertools import islice
 import numpy as np
 
 from verifier.data.labels import UNFINISHED, success
-from verifier.evaluation import answers
-from verifier.evaluation.answer_groups import AnswerGroups
 from verifier.evaluation.metrics import by_problem, logit
 from verifier.evaluation.scored_file import ScoredRollOut
+from verifier.grading import answers
+from verifier.grading.answer_groups import AnswerGroups
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure, Workers

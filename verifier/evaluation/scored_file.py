@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import Columns
-from verifier.data.csv_file import CsvRow, spelt_list
+from verifier.data.io.csv_file import spelt_list
+from verifier.data.io.readers import Row
+from verifier.data.io.sources import Source
 from verifier.data.labels import success
-from verifier.data.layouts import Group, check_parallel, read_group, read_labelled, typed_row
 from verifier.data.limits import check_size
-from verifier.data.messages import Content
-from verifier.data.readers import Row
-from verifier.data.sources import Source
+from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
+from verifier.data.rows.layouts import Group, check_parallel, read_group, read_labelled
+from verifier.data.rows.messages import Content
 from verifier.data.transcript import Transcript
 from verifier.evaluation.first_errors import NO_ERROR, as_first_error, first_under
-from verifier.evaluation.graders import check_gold
-from verifier.evaluation.replies import opens_reasoning
+from verifier.grading.graders import check_gold
 from verifier.runtime.errors import UserError, located
 
-_REASONING = {"reasoning_content", "reasoning", "thinking"}
 _SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values")
 
 
@@ -71,7 +70,9 @@ class ScoredRollOut:
     @property
     def opened(self) -> bool:
         """The prompt has begun the reasoning, and `text` goes on with it."""
-        if isinstance(self.completion, list) and (len(self.completion) > 1 or _REASONING & self.completion[0].keys()):
+        if isinstance(self.completion, list) and (
+            len(self.completion) > 1 or self.completion[0].keys() & REASONING_FIELDS
+        ):
             return False
         if isinstance(self.prompt, list):
             return self.prompt[-1]["role"] == "assistant" and opens_reasoning(self.prompt[-1]["content"])
@@ -96,19 +97,16 @@ def as_text(content: Content) -> str:
 def read_scored(
     source: Source, columns: Columns, first_error_key: str | None, any_scale: bool = False
 ) -> Iterator[ScoredRollOut]:
-    for place, row in source.rows():
+    for place, row in source.rows(columns):
         with located(place):
-            roll_outs = _read_row(
-                place, typed_row(row, columns), columns, first_error_key, isinstance(row, CsvRow), any_scale
-            )
+            roll_outs = _read_row(place, row, columns, first_error_key, any_scale)
         yield from roll_outs
 
 
 def check_outcomes(source: Source, columns: Columns, first_error_key: str | None) -> None:
     """Find faults in the labels before any time is spent on scoring."""
-    for place, row in source.rows():
+    for place, row in source.rows(columns):
         with located(place):
-            row = typed_row(row, columns)
             _labels(row, read_group(row, columns), columns, first_error_key)
 
 
@@ -167,7 +165,7 @@ def _is_null(cell: Any) -> bool:
 
 
 def _read_row(
-    place: str, row: Row, columns: Columns, first_error_key: str | None, from_csv: bool, any_scale: bool
+    place: str, row: Row, columns: Columns, first_error_key: str | None, any_scale: bool
 ) -> list[ScoredRollOut]:
     group = read_group(row, columns)
     count = len(group.completions)
@@ -182,8 +180,6 @@ def _read_row(
 
     def cells(name: str) -> list[Any]:
         cell = row.get(name)
-        if from_csv and cell is not None:
-            cell = spelt_list(cell) or cell.strip() or None
         found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]
         check_parallel(name, found, count)
         return found

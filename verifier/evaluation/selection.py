@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-NO_ANSWER = -1
+from verifier.grading.answer_groups import NO_ANSWER
+
 MAX_SUBSETS = 13_000
 """Votes have no closed form. Up to this many subsets, which covers 16 roll-outs, all are counted; else a sample."""
 RESAMPLES = 1_000

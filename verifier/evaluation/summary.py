@@ -9,6 +9,7 @@ import numpy as np
 from verifier.evaluation import metrics, selection
 from verifier.evaluation.first_errors import process_figures
 from verifier.evaluation.outcomes import Outcomes
+from verifier.grading.answer_groups import NO_ANSWER
 from verifier.runtime.console import log, show_table
 
 METHODS = {
@@ -43,7 +44,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         "pass_at_n": lambda own, n: selection.pass_at_n(correct[own], n),
     }
     answers = outcomes.answers
-    if (answered := np.mean(answers != selection.NO_ANSWER)) >= 0.5:
+    if (answered := np.mean(answers != NO_ANSWER)) >= 0.5:
         methods["majority"] = lambda own, n: selection.vote(answers[own], np.ones(len(own)), correct[own], n)
         if probabilities:
             methods["weighted_majority"] = lambda own, n: selection.vote(answers[own], values[own], correct[own], n)

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from verifier.data.io.outputs import check_not_input, keeping_old
+from verifier.data.io.readers import Row
+from verifier.data.io.writers import check_output_path, write_rows
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
-from verifier.data.outputs import check_not_input, keeping_old
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.readers import Row
-from verifier.data.writers import check_output_path, write_rows
-from verifier.evaluation.grader_pool import Grader
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import CollectConfig
 from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy, policy_format
 from verifier.generation.problems import Problem, read_problems, work_through
+from verifier.grading.grader_pool import Grader
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError
 from verifier.runtime.journal import Journal, open_journal

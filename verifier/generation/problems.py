@@ -13,13 +13,13 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.layouts import template_option, typed_prompt
-from verifier.data.messages import as_content, refuse_media
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.sources import choose_split, open_splits
-from verifier.evaluation.graders import check_gold
-from verifier.evaluation.replies import opens_reasoning
+from verifier.data.io.sources import choose_split, open_splits
+from verifier.data.reasoning import opens_reasoning
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.layouts import template_option
+from verifier.data.rows.messages import as_content, refuse_media
 from verifier.generation.config import GenerationConfig
+from verifier.grading.graders import check_gold
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal
@@ -47,11 +47,11 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
     source = choose_split(open_splits(config.data_path), "train")
     columns = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key)
     problems: list[Problem] = []
-    for number, (place, row) in enumerate(islice(source.rows(), config.max_problems)):
+    for number, (place, row) in enumerate(islice(source.rows(columns), config.max_problems)):
         with located(place):
             refuse_media(row)
             key = columns.find("question", row) if not config.prompt_key else None
-            prompt = typed_prompt(row, key or columns.require("prompt", row))
+            prompt = row[key or columns.require("prompt", row)]
             answer_key = (
                 columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
             )

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from verifier.data.io.outputs import check_not_input, keeping_old
+from verifier.data.io.writers import check_output_path, write_rows
 from verifier.data.labels import success
-from verifier.data.outputs import check_not_input, keeping_old
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.writers import check_output_path, write_rows
+from verifier.data.reasoning import after_reasoning
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.evaluation import selection
-from verifier.evaluation.answer_groups import AnswerGroups
-from verifier.evaluation.grader_pool import Grader
-from verifier.evaluation.replies import after_reasoning
 from verifier.evaluation.summary import with_interval
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
 from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy
 from verifier.generation.problems import Problem, read_problems, work_through
+from verifier.grading.answer_groups import NO_ANSWER, AnswerGroups
+from verifier.grading.grader_pool import Grader
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import load_on_every_rank
 from verifier.inference.scorer import Scorer
@@ -162,7 +162,7 @@ def _failures(graded: Graded) -> list[str]:
 def _search_result(found: Graded, generated: int) -> dict[str, Any]:
     values = np.array([beam.value for beam in found.beams])
     ranking = values + [beam.ended for beam in found.beams]  # Any beam that has ended beats any that has not.
-    votes = [values[found.answers == answer].sum() if answer != selection.NO_ANSWER else -1 for answer in found.answers]
+    votes = [values[found.answers == answer].sum() if answer != NO_ANSWER else -1 for answer in found.answers]
     row = {
         "completions": found.texts,
         "value": values.tolist(),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from verifier.data.probes import PROBES
+from verifier.data.render.probes import PROBES
 from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_transcripts
 from verifier.runtime.errors import UserError
 

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.data.encoder import Encoder
+from verifier.data.batching.packing import common_prefix, pack, prefix_order
 from verifier.data.example import Example
-from verifier.data.packing import common_prefix, pack, prefix_order
-from verifier.data.prompt_format import RECORD_FILE, PromptFormat
-from verifier.data.reward_models import Reading
+from verifier.data.render.encoder import Encoder
+from verifier.data.render.prompt_format import RECORD_FILE, PromptFormat
+from verifier.data.render.reward_models import Reading
 from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.prefix_cache import PrefixCache
+from verifier.models.attention.kernel_names import KernelName
 from verifier.models.backbone import default_length
 from verifier.models.exactness import check_length
-from verifier.models.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
-from verifier.models.kernel_names import KernelName
-from verifier.models.storage import load_model
+from verifier.models.io.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
+from verifier.models.io.storage import load_model
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.models.values import log_odds, tempered

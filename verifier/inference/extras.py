@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from verifier.data.encoder import Encoder
 from verifier.data.example import Example
+from verifier.data.render.encoder import Encoder
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score
 from verifier.runtime.errors import UserError, located

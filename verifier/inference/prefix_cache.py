@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.data.packing import Packed, common_prefix
+from verifier.data.batching.packing import Packed, common_prefix
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from verifier.data.columns import Columns
-from verifier.data.encoder import Encoder
+from verifier.data.batching.token_table import CACHE_VERSION
+from verifier.data.columns import SCORE_COLUMNS, Columns
 from verifier.data.example import Example
-from verifier.data.layouts import COLLECTED, Group, read_group, typed_row
-from verifier.data.outputs import check_not_input
-from verifier.data.readers import Row
-from verifier.data.sources import Source, choose_split, open_splits
-from verifier.data.token_table import CACHE_VERSION
-from verifier.data.writers import check_output_path, write_rows
+from verifier.data.io.outputs import check_not_input
+from verifier.data.io.readers import Row
+from verifier.data.io.sources import Source, choose_split, open_splits
+from verifier.data.io.writers import check_output_path, write_rows
+from verifier.data.render.encoder import Encoder
+from verifier.data.rows.layouts import COLLECTED, Group, read_group
 from verifier.inference.base import Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import Engine, load_on_every_rank
@@ -27,7 +27,6 @@ from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
 
-ADDED = ("value", "step_values", "token_values", "token_texts", "token_mask", "token_offsets", "truncated")
 _CHUNK_ROLL_OUTS = 512
 _CHUNK_SIZE = {"cpu": 1 << 15, "cuda": 1 << 20}  # characters or ids: seconds to a minute of work
 
@@ -50,9 +49,8 @@ class Job:
     def chunks(self) -> Iterator[list[Entry]]:
         chunk: list[Entry] = []
         count = size = 0
-        for place, row in self.source.rows():
+        for place, row in self.source.rows(self.columns):
             with located(place):
-                row = typed_row(row, self.columns)
                 group = read_group(row, self.columns)
             chunk.append(Entry(place, row, group))
             count, size = count + max(1, len(group.completions)), size + group.size
@@ -138,14 +136,16 @@ class Job:
                 part = journal.read(number)
                 counts.update(part["counts"])
                 for entry, added in zip(chunk, part["rows"], strict=True):
-                    stale = ADDED if "value" in entry.row else ()
+                    stale = SCORE_COLUMNS if "value" in entry.row else ()
                     yield {name: cell for name, cell in entry.row.items() if name not in stale} | added
 
         if self.source.stamp != stamp:
             raise UserError(f"{self.source.name} changed while it was being scored: run again")
         journal.scan()
         write_rows(
-            output, rows, [field for schema in self.source.schemas for field in schema if field.name not in ADDED]
+            output,
+            rows,
+            [field for schema in self.source.schemas for field in schema if field.name not in SCORE_COLUMNS],
         )
         log.info(f"Wrote {output}: {counts.total():,} roll-outs")
         for fate in ("truncated", "skipped"):
@@ -198,7 +198,7 @@ def _token_mask(item: Example) -> list[int]:
 
 def _warn_about(first: Entry, columns: Columns) -> None:
     if "value" in first.row:
-        stale = ", ".join(name for name in ADDED if name in first.row)
+        stale = ", ".join(name for name in SCORE_COLUMNS if name in first.row)
         log.warning("the input has columns of an earlier scoring, which give way to this one's: %s", stale)
     label = None if first.group.pair else columns.find("label", first.row)
     if label and len(first.group.completions) > 1 and not isinstance(first.row[label], list):

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from verifier.data.encoder import Encoder
+from verifier.data.render.encoder import Encoder
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.engine import Engine, default_device, load_engine
 from verifier.inference.extras import encode_for, with_extras
-from verifier.models.kernel_names import KernelName
+from verifier.models.attention.kernel_names import KernelName
 from verifier.runtime.errors import UserError
 
 

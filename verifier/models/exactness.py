@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.models.attention import TREE_ATTENTION, reference_attention
-from verifier.models.attention_kernels import AttentionKernel
+from verifier.models.attention.dispatch import TREE_ATTENTION, reference_attention
+from verifier.models.attention.kernels import AttentionKernel
 from verifier.models.backbone import Attention, Backbone, length_limit
 from verifier.models.delta_net import Kernel, TreeDeltaNet, delta_rule, reference_kernel
 from verifier.models.tree import Tree

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verifier.models.attention_gpu import has_flash_kernel
-from verifier.models.attention_kernels import KERNELS
+from verifier.models.attention.gpu import has_flash_kernel
+from verifier.models.attention.kernel_names import KernelName
+from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Backbone
 from verifier.models.delta_net import TreeDeltaNet, fla_kernel
 from verifier.models.exactness import check_attention_kernel, check_delta_kernel
 from verifier.models.heads import Head
-from verifier.models.kernel_names import KernelName
 from verifier.models.tree import Tree
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError

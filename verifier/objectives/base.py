@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verifier.data.batching.sampler import Index, Sampler
 from verifier.data.example import Example
-from verifier.data.sampler import Index, Sampler
 
 
 @dataclass(frozen=True)

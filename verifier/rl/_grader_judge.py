@@ -3,9 +3,9 @@
 from typing import Any
 
 from verifier.data.labels import UNFINISHED
-from verifier.evaluation.grader_pool import Grader
-from verifier.evaluation.graders import check_gold
-from verifier.evaluation.replies import opens_reasoning
+from verifier.data.reasoning import opens_reasoning
+from verifier.grading.grader_pool import Grader
+from verifier.grading.graders import check_gold
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import verifier
-from verifier.inference.audit import SHARE, Audit, Judge
 from verifier.inference.base import Scoring
+from verifier.rl._audit import SHARE, Audit, Judge
 from verifier.runtime.errors import RunError, UserError
 
 Verifier = str | Path | Scoring
@@ -47,12 +47,6 @@ def rewards(values: Sequence[Any]) -> list[Any]:
     if any(value is None for value in values):
         raise RunError("a roll-out is over the verifier's length limit and has no value: raise it, or truncate")
     return list(values)
-
-
-def has_ended(ids: Sequence[int], tokenizer: Any) -> bool:
-    """Stacks strip special tokens from the text, so only the ids show whether a reply ended in one or was cut off."""
-    last = [int(token) for token in ids[-1:]]
-    return tokenizer.decode(last, skip_special_tokens=True) != tokenizer.decode(last, skip_special_tokens=False)
 
 
 def shares_tokenizer(scoring: Scoring, tokenizer: Any) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from verifier.data.transcript import Finished, TemplateKwargs, Tools, as_transcripts
-from verifier.inference.audit import SHARE, Judge
+from verifier.rl._audit import SHARE, Judge
 from verifier.rl._shared import Verifier, connect, make_audit, rewards
 
 

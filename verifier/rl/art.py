@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from verifier.data.chats import split_chat
+from verifier.data.endings import FINISH_REASONS
+from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import Tools, Transcript
-from verifier.inference.audit import SHARE, Judge
+from verifier.rl._audit import SHARE, Judge
 from verifier.rl._shared import Verifier, connect, make_audit, rewards
 
 
@@ -84,6 +85,5 @@ def _type_first(tools: Tools) -> list[Any]:
 
 
 def _was_cut_off(reply: Any) -> bool:
-    """In the words of Chat Completions, of Anthropic's Messages and of OpenAI's Responses."""
-    signs = {"finish_reason": "length", "stop_reason": "max_tokens", "status": "incomplete"}
-    return any(getattr(reply, field, None) == sign for field, sign in signs.items())
+    reasons = (getattr(reply, field, None) for field in ("finish_reason", "stop_reason", "status"))
+    return any(FINISH_REASONS.get(str(reason)) is False for reason in reasons)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from verifier.data.chats import split_chat
+from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import TemplateKwargs, Tools, as_transcripts
-from verifier.inference.audit import SHARE, Judge
+from verifier.rl._audit import SHARE, Judge
 from verifier.rl._shared import Verifier, connect, make_audit, rewards
 from verifier.runtime.errors import require_extra
 

@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
-from verifier.inference.audit import SHARE, Audit, Judge
+from verifier.rl._audit import SHARE, Audit, Judge
 from verifier.rl._shared import (
     Verifier,
     connect,
-    has_ended,
     make_audit,
     refuse_group_scaling,
     rewards,
@@ -89,7 +89,9 @@ class VerifierReward:
         policy = self._tokenizer or getattr(trainer, "processing_class", None)
         policy = getattr(policy, "tokenizer", policy)  # a multimodal processor's
         tokenizer = completion_ids and (policy or self._own_tokenizer_if_it_fits(completions, completion_ids))
-        finished = [has_ended(ids, tokenizer) for ids in completion_ids or ()] if tokenizer else True
+        finished = (
+            [policy_endings(tokenizer).ids_have_stopped(ids) for ids in completion_ids or ()] if tokenizer else True
+        )
 
         tools, options = [self._tools] * len(prompts), self._options
         if templated := not any(isinstance(prompt, str) for prompt in prompts):  # TRL's template is for messages only.

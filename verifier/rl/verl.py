@@ -10,9 +10,10 @@ import ray
 from omegaconf import OmegaConf
 from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 
+from verifier.data.endings import policy_endings
 from verifier.data.transcript import Transcript
-from verifier.inference.audit import SHARE
-from verifier.rl._shared import connect, has_ended, make_audit, refuse_group_scaling, rewards, shares_tokenizer
+from verifier.rl._audit import SHARE
+from verifier.rl._shared import connect, make_audit, refuse_group_scaling, rewards, shares_tokenizer
 
 
 class VerifierRewardManager(RewardManagerBase):
@@ -41,7 +42,7 @@ class VerifierRewardManager(RewardManagerBase):
             values = await self._scoring.ascore(
                 [[dict(message) for message in item.non_tensor_batch["raw_prompt"]]],
                 [ids if self._reads_ids else self.tokenizer.decode(ids, skip_special_tokens=True)],
-                finished=has_ended(ids, self.tokenizer),
+                finished=policy_endings(self.tokenizer).ids_have_stopped(ids),
                 tools=self._tools,
                 chat_template_kwargs=self._options,
             )
@@ -55,7 +56,11 @@ class VerifierRewardManager(RewardManagerBase):
             [value],
             [
                 Transcript(
-                    prompt, text, has_ended(ids, self.tokenizer), tools=self._tools, template_kwargs=self._options
+                    prompt,
+                    text,
+                    policy_endings(self.tokenizer).ids_have_stopped(ids),
+                    tools=self._tools,
+                    template_kwargs=self._options,
                 )
             ],
             ground_truth=[fields.get("reward_model", {}).get("ground_truth")],

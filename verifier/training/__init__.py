@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: schedule, parallelism, checkpoints and trackers."""
+"""`Trainer`, and the loop that `verifier train` runs it in."""

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from verifier.data.columns import Columns
-from verifier.data.messages import as_template_kwargs
-from verifier.models.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from verifier.models.kernel_names import KernelName, check_kernel_name
+from verifier.data.rows.messages import as_template_kwargs
+from verifier.models.attention.kernel_names import KernelName, check_kernel_name
+from verifier.models.io.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from verifier.runtime.errors import UserError, check_at_least, flag
 from verifier.training.config_file import with_config_file
 

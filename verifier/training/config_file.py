@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from verifier.data.messages import as_template_kwargs
+from verifier.data.rows.messages import as_template_kwargs
 from verifier.runtime.errors import UserError, flag, located
 
 _LENGTH = {"num_steps", "num_epochs"}  # two ways to say one thing

@@ -7,25 +7,26 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from verifier.data.dataset import RollOuts
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.load_balance import assign
+from verifier.data.batching.packing import pack
+from verifier.data.batching.rules import DataRules
 from verifier.data.example import Example
+from verifier.data.io.sources import choose_split, open_splits
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, success
-from verifier.data.layouts import content_keys, read_group, typed_row
-from verifier.data.load_balance import assign
-from verifier.data.packing import pack
-from verifier.data.sources import choose_split, open_splits
+from verifier.data.rows.layouts import read_group
 from verifier.evaluation.metrics import by_problem
 from verifier.inference.engine import default_device
-from verifier.models.folders import find_model
-from verifier.models.storage import load_shapes
+from verifier.models.io.folders import find_model
+from verifier.models.io.storage import load_shapes
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, progress, show_table
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
-from verifier.training.memory import Hardware, Memory, estimate_memory
-from verifier.training.model_setup import choose_trained, new_head
-from verifier.training.setup import Inputs, read_inputs
+from verifier.training.run.setup import Inputs, read_inputs
+from verifier.training.step.memory import Hardware, Memory, estimate_memory
+from verifier.training.step.model_setup import choose_trained, new_head
 
 MAX_ROLL_OUTS, MAX_TOKENS = 500_000, 10**9
 """Steps are packed as the run would pack them until either is reached, and the rest is extrapolated."""
@@ -35,7 +36,7 @@ _SHOWN = 600  # characters of each stretch of the example
 def dry_run(config: TrainConfig) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
-    inputs = read_inputs(config, find_model(config.model_path, weights=False))
+    inputs = read_inputs(config, find_model(config.model_path, weights=False), DataRules())
     _show_data(inputs)
     _show_example(inputs)
     _show_cost(inputs)
@@ -44,8 +45,8 @@ def dry_run(config: TrainConfig) -> None:
 
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
-    row = typed_row(next(choose_split(open_splits(config.data_path), "train").rows())[1], config)
-    keys = content_keys(row, config) | {role: config.find(role, row) for role in ("label", "mask", "tools", "problem")}
+    row = next(choose_split(open_splits(config.data_path), "train").rows(config))[1]
+    keys = config.content_keys(row) | {role: config.find(role, row) for role in ("label", "mask", "tools", "problem")}
     columns = ", ".join(f"{role} in {key!r}" for role, key in keys.items() if key)
     log.info(f"Layout: {read_group(row, config).layout}, with {columns}")
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}

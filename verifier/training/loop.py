@@ -8,16 +8,16 @@ from datetime import timedelta
 import torch
 
 from verifier.data.labels import success
-from verifier.models.folders import validation_of
+from verifier.models.io.folders import validation_of
 from verifier.runtime.console import log, progress
 from verifier.runtime.ranks import Ranks, join_ranks
-from verifier.training.collate import prefetch
 from verifier.training.config import TrainConfig
-from verifier.training.run_folder import RunFolder, check_is_run_folder, finished_unsaved
-from verifier.training.schedule import step_seed
-from verifier.training.setup import Inputs, build_trainer, load_inputs
-from verifier.training.signals import stop_requests
-from verifier.training.trackers import check_installed
+from verifier.training.run.run_folder import RunFolder, check_is_run_folder, finished_unsaved
+from verifier.training.run.setup import Inputs, build_trainer, load_inputs
+from verifier.training.run.signals import stop_requests
+from verifier.training.run.trackers import check_installed
+from verifier.training.step.collate import prefetch
+from verifier.training.step.schedule import step_seed
 from verifier.training.trainer import Trainer
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 from torch import Tensor
 
-from verifier.data.prompt_format import PromptFormat
-from verifier.models.saving import save_model
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.io.saving import save_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.runtime.errors import RunError, UserError

@@ -14,31 +14,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.data.dataset import RollOuts, load_roll_outs
-from verifier.data.encoder import Encoder
-from verifier.data.prompt_format import PromptFormat
-from verifier.data.token_table import token_table_of
+from verifier.data.batching.dataset import RollOuts, load_roll_outs
+from verifier.data.batching.token_table import token_table_of
+from verifier.data.render.encoder import Encoder
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
-from verifier.models.folders import find_model, hold_checkpoint
+from verifier.models.io.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.objectives.next_token import NextToken
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
-from verifier.training.collate import Batch, Collator, idle_batch
 from verifier.training.config import TrainerConfig
-from verifier.training.lora import merged
-from verifier.training.losses import LossModel, choose_objective
-from verifier.training.memory import Hardware, estimate_memory
 from verifier.training.model_folder import model_card, save_new_folder, write_model_folder
-from verifier.training.model_setup import fill_defaults, load_prompt_format, load_trainable
-from verifier.training.optimizer import Optimizer
-from verifier.training.parallel import accumulating, distribute, full_tensor
-from verifier.training.recompute import compile_layers, unwrapped_name, wrap_layers
-from verifier.training.schedule import learning_rate, step_seed
-from verifier.training.validation import validate
+from verifier.training.step.collate import Batch, Collator, idle_batch
+from verifier.training.step.lora import merged
+from verifier.training.step.losses import LossModel, choose_objective
+from verifier.training.step.memory import Hardware, estimate_memory
+from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.optimizer import Optimizer
+from verifier.training.step.parallel import accumulating, distribute, full_tensor
+from verifier.training.step.recompute import compile_layers, unwrapped_name, wrap_layers
+from verifier.training.step.schedule import learning_rate, step_seed
+from verifier.training.step.validation import validate
 
 
 class Trainer:

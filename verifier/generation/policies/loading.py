@@ -4,13 +4,13 @@ from contextlib import closing
 
 import torch
 
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Policy
 from verifier.generation.policies.llama_cpp import LlamaCppPolicy, slot_context
 from verifier.generation.policies.local import LocalPolicy
 from verifier.generation.policies.server import Server, ServerPolicy, check_tokenizer
-from verifier.models.folders import find_model
+from verifier.models.io.folders import find_model
 from verifier.runtime.errors import UserError
 
 

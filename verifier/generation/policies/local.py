@@ -8,12 +8,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
-from verifier.models.attention_gpu import has_flash_kernel
-from verifier.models.folders import weights_fingerprint
-from verifier.models.storage import check_has_weights, head_of, load_causal_lm
+from verifier.models.attention.gpu import has_flash_kernel
+from verifier.models.io.folders import weights_fingerprint
+from verifier.models.io.storage import check_has_weights, head_of, load_causal_lm
 from verifier.runtime.errors import RunError, UserError
 
 _SHORTLISTS = (128, 4096)

@@ -16,8 +16,8 @@ import httpx
 import tenacity
 from transformers.utils import cached_file
 
-from verifier.data.probes import PROBES
-from verifier.data.prompt_format import PromptFormat
+from verifier.data.render.probes import PROBES
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
 from verifier.runtime.console import log

@@ -1,0 +1,1 @@
+"""Token ids to batches: the index, the sampler, packing and load balance."""

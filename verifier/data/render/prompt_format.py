@@ -1,0 +1,314 @@
+"""The one place where text and messages become token ids, and the record of how, which checkpoints carry."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from verifier.data.endings import ANSWERED, SLOT, Endings, added_tokens, end_of_turn_in
+from verifier.data.limits import check_nesting, check_size
+from verifier.data.render.logged_prompts import read_logged, strip_special
+from verifier.data.render.probes import PROBES
+from verifier.data.render.template import Template
+from verifier.data.render.turns import Turns, repeated_opening
+from verifier.data.rows.messages import Content, Messages, as_template_kwargs
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+
+RECORD_FILE = "prompt_format.json"
+
+
+class Piece(NamedTuple):
+    """A stretch of a chat that is tokenised by itself, as it was when the policy ran."""
+
+    content: str | np.ndarray
+    written: bool = True
+    """By the policy, and not by a tool, the user or the template."""
+    skipped: int = 0
+    """Characters at the start of a text completion that are left out, as the template has written them."""
+
+
+class PromptFormat:
+    """A tokenizer with a chat template, a system prompt and the token that ends a finished completion."""
+
+    def __init__(self, tokenizer: Any, record: dict[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added_tokens = added_tokens(tokenizer)
+        self.template: str | None = record.get("template", tokenizer.chat_template and tokenizer.get_chat_template())
+        self.system_prompt: str | None = record.get("system_prompt")
+        self.prompt_suffix: str = record.get("prompt_suffix") or ""
+        self.template_kwargs = as_template_kwargs(record.get("chat_template_kwargs"))
+        self._bare = Template(tokenizer, self.template)
+        Template(tokenizer, self.template, kwargs=self.template_kwargs)  # which checks them
+        self.end_of_turn: str = record["end_of_turn"] if "end_of_turn" in record else self._find_end_of_turn()
+        self.endings = Endings(tokenizer, self.end_of_turn)
+        self._warned = False
+
+    @classmethod
+    def load(
+        cls,
+        model: Path,
+        tokenizer_folder: Path | None = None,
+        system_prompt: str | None = None,
+        prompt_suffix: str | None = None,
+        chat_template_kwargs: Any = None,
+    ) -> "PromptFormat | None":
+        """The format that `model` records, else its tokenizer's own, with the settings given. None if it has none."""
+        tokenizer = _load_tokenizer(tokenizer_folder or model)
+        if tokenizer is None:
+            if tokenizer_folder:
+                raise UserError(f"{tokenizer_folder} holds no tokenizer")
+            return None
+        record = json.loads((model / RECORD_FILE).read_text()) if (model / RECORD_FILE).exists() else {}
+        given = {
+            "system_prompt": system_prompt,
+            "prompt_suffix": prompt_suffix,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        loaded = cls(tokenizer, record | {name: value for name, value in given.items() if value is not None})
+        if difference := loaded.difference_from(record):
+            raise UserError(
+                f"the tokenizer in {tokenizer_folder or model} is not the one this model was trained with: {difference}"
+            )
+        return loaded
+
+    def as_collected(self, record_json: str) -> "PromptFormat":
+        """The format in which `verifier collect` made some ids. Their tokenizer must be this one."""
+        try:
+            record = json.loads(record_json)
+            difference, collected = self.difference_from(record), PromptFormat(self.tokenizer, record)
+        except (ValueError, AttributeError, TypeError) as error:
+            raise UserError("column 'prompt_format' is not as verifier collect wrote it") from error
+        if difference:
+            raise UserError(f"the model's tokenizer is not the one that the data was collected with: {difference}")
+        return collected
+
+    def difference_from(self, record: dict[str, Any]) -> str | None:
+        """How this tokenizer differs from the one that `record` was made with, if it does."""
+        for text, ids in record.get("probes", {}).items():
+            if (found := self.tokenize([text])[0].tolist()) != ids:
+                return f"it turns {text!r} into {found}, and that one gave {ids}"
+        if record.get("vocabulary", self.vocabulary_fingerprint) != self.vocabulary_fingerprint:
+            return "its vocabulary is another"
+        return None
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        (folder / RECORD_FILE).write_text(json.dumps(self.record, indent=2) + "\n")
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        # The last probe holds a spread of the vocabulary, so that a small one is told apart too.
+        size = self._backend.get_vocab_size()
+        texts = [*PROBES, self.decode(list(range(0, size, 1 + size // 32)))]
+        optional = {"prompt_suffix": self.prompt_suffix, "chat_template_kwargs": self.template_kwargs}
+        return {name: value for name, value in optional.items() if value} | {
+            "template": self.template,
+            "system_prompt": self.system_prompt,
+            "end_of_turn": self.end_of_turn,
+            "vocabulary": self.vocabulary_fingerprint,
+            "probes": {text: ids.tolist() for text, ids in zip(texts, self.tokenize(texts), strict=True)},
+        }
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest((json.dumps(self.record) + self._backend.to_str()).encode())
+
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(json.dumps(sorted(self._backend.get_vocab().items())).encode())
+
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        return self._backend.token_to_id(self.end_of_turn)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    def render(
+        self,
+        prompt: Content,
+        completion: Content,
+        finished: bool = True,
+        tools: Any = None,
+        template_kwargs: Any = None,
+    ) -> list[Piece]:
+        """The roll-in, and then the roll-out's pieces, as the model reads them. Ids pass through untouched."""
+        check_size(prompt, completion)
+        options = self._options(tools, template_kwargs)
+        if isinstance(prompt, list) and isinstance(completion, list) and prompt[-1]["role"] == "assistant":
+            first = next((i for i, message in enumerate(completion) if message["role"] == "assistant"), 0)
+            prompt, completion = prompt + completion[:first], completion[first:]  # The answers to the prompt's calls.
+        roll_in, system, options = self._render_prompt(prompt, options)
+        if isinstance(completion, np.ndarray):
+            roll_out = [Piece(completion)]
+        elif isinstance(completion, str):
+            skipped = repeated_opening(self._text_of(roll_in, 4), completion)
+            text = self.endings.unpad_end(completion[skipped:])
+            if finished and self.end_of_turn:
+                text = text.rstrip() if self.endings.has_stopped(text) else text + self.end_of_turn
+            roll_out = [Piece(text, skipped=skipped)]
+        else:
+            turns = _turns(self, options, json.dumps(system, default=str))
+            roll_out = self._render_turns(turns, self._text_of(roll_in), completion, finished)
+        return [Piece(roll_in, written=False), *roll_out]
+
+    def offsets(self, text: str) -> np.ndarray:
+        """[tokens, 2]: the characters of `text` that each of its tokens holds."""
+        return np.array(self._backend.encode(text, add_special_tokens=False).offsets, np.int64).reshape(-1, 2)
+
+    def tokenize(self, parts: Sequence[str | np.ndarray]) -> list[np.ndarray]:
+        """Ids for each rendered part. A text that repeats is tokenised once."""
+        texts = list(dict.fromkeys(part for part in parts if isinstance(part, str)))
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = {text: np.array(encoding.ids, np.int32) for text, encoding in zip(texts, encodings, strict=True)}
+        return [ids[part] if isinstance(part, str) else part for part in parts]
+
+    def token_texts(self, ids: np.ndarray) -> list[str]:
+        """What each token adds to the text. One that ends inside a character adds nothing."""
+        stream = DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend, token) or "" for token in ids.tolist()]
+
+    def is_rendered(self, text: str) -> bool:
+        return text.startswith(self._openers)
+
+    def unrender(self, text: str) -> Messages:
+        """The messages of a prompt that this format has rendered, for another to render. One turn only."""
+        stripped = strip_special(self._bare, text)
+        messages, kwargs = read_logged(_template(self, self._run_options), stripped)
+        messages = messages or [{"role": "user", "content": stripped}]
+        if stripped != text and _template(self, self._options(None, kwargs)).apply(messages, reply=True) != text:
+            raise UserError("the prompt is not one turn in the policy's chat template, so it cannot be converted")
+        return messages
+
+    def _options(self, tools: Any, kwargs: Any) -> str:
+        """The tools and the template's kwargs as JSON, by which what is learnt about the template is cached."""
+        if not tools and not kwargs:
+            return self._run_options
+        check_nesting([tools, kwargs])
+        check_size(tools, kwargs)
+        if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
+            raise UserError("tools must be a list of JSON schemas")
+        options = {"tools": tools or None, "kwargs": self.template_kwargs | as_template_kwargs(kwargs)}
+        return json.dumps(options, default=str)
+
+    @cached_property
+    def _run_options(self) -> str:
+        return json.dumps({"kwargs": self.template_kwargs})
+
+    def _render_prompt(self, prompt: Content, options: str) -> tuple[str | np.ndarray, Messages, str]:
+        """The roll-in, its system message if that is known, and the options that it turns out to have."""
+        if isinstance(prompt, np.ndarray):
+            return prompt, [], options
+        logged: Messages = []
+        if isinstance(prompt, str):
+            for text in (self.endings.unpad_start(prompt), prompt):
+                if self.is_rendered(text):
+                    return self._bare.bos + text.removeprefix(self._bare.bos), [], options
+            logged, kwargs = read_logged(_template(self, options), prompt)
+            if logged:  # Its text holds the tools already.
+                options = self._options(None, json.loads(options)["kwargs"] | kwargs)
+            prompt = logged or [{"role": "user", "content": prompt}]
+        messages = self._with_system(prompt if logged else self._with_suffix(prompt))
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        template = _template(self, options)
+        if messages[-1]["role"] != "assistant":
+            return template.render(messages, reply=True), system, options
+        context = template.render(messages[:-1], reply=True)
+        begun, _ = _turns(self, options, json.dumps(system, default=str)).reply(context, messages[-1], finished=False)
+        return context + begun, system, options
+
+    def _with_system(self, messages: Messages) -> Messages:
+        if self.system_prompt is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.system_prompt}, *messages]
+
+    def _with_suffix(self, messages: Messages) -> Messages:
+        if not self.prompt_suffix:
+            return messages
+        if (last := max((i for i, m in enumerate(messages) if m["role"] == "user"), default=None)) is None:
+            raise UserError("the prompt has no user message to add the prompt suffix to")
+        content = messages[last]["content"].removesuffix(self.prompt_suffix) + self.prompt_suffix
+        return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
+
+    def _render_turns(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
+        if messages[0]["role"] != "assistant":
+            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
+        starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        pieces = []
+        for start, stop in zip(starts, [*starts[1:], len(messages)], strict=True):
+            if start == len(messages) - 1:
+                pieces.append(Piece(self._last_reply(turns, context, messages[start], finished)))
+            else:
+                text, between = turns.exchange(
+                    context, messages[start], messages[start + 1 : stop], stop < len(messages)
+                )
+                pieces += [Piece(text), Piece(between, written=False)]
+                context = between
+        return pieces
+
+    def _last_reply(self, turns: Turns, context: str, message: dict[str, Any], finished: bool) -> str:
+        content = self.endings.unpad_end(message["content"])
+        if finished and self.endings.has_stopped(content) and not message.get("tool_calls"):
+            content, finished = content.rstrip(), False  # It holds its own end token.
+        text, end = turns.reply(context, message | {"content": content}, finished)
+        return text + (end or self.end_of_turn) * finished
+
+    def _text_of(self, roll_in: str | np.ndarray, last_tokens: int = 0) -> str:
+        return roll_in if isinstance(roll_in, str) else self.decode(roll_in[-last_tokens:].tolist())
+
+    @cached_property
+    def _openers(self) -> tuple[str, ...]:
+        """The added tokens that start a rendered prompt, with or without its BOS."""
+        text = self._bare.apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bare.bos)
+        first = self._added_tokens.match(text)
+        return tuple(token for token in (self._bare.bos, first and first[0]) if token)
+
+    @cached_property
+    def chat_ending(self) -> str:
+        """What the template writes after a whole chat's last end-of-turn token."""
+        after = self._bare.apply(ANSWERED, reply=False).partition(SLOT)[2]
+        return after.partition(self.end_of_turn)[2] if self.end_of_turn else ""
+
+    def _find_end_of_turn(self) -> str:
+        return end_of_turn_in(self._bare.apply(ANSWERED, reply=False), self.tokenizer)
+
+
+@lru_cache(64)
+def _template(prompt_format: PromptFormat, options: str) -> Template:
+    template = Template(prompt_format.tokenizer, prompt_format.template, **json.loads(options))
+    if template.tools and not prompt_format._warned:
+        question, without = (
+            [{"role": "user", "content": "?"}],
+            Template(template.tokenizer, template.source, None, template.kwargs),
+        )
+        if template.apply(question, reply=True) == without.apply(question, reply=True):
+            log.warning("No chat template writes the tools for this model, so it reads the prompts without them")
+            prompt_format._warned = True
+    return template
+
+
+@lru_cache(64)
+def _turns(prompt_format: PromptFormat, options: str, system: str) -> Turns:
+    return Turns(_template(prompt_format, options), json.loads(system), prompt_format._added_tokens)
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    try:
+        # AutoTokenizer may rebuild the splitting rules from the model's type; tokenizer.json is what was used.
+        if (folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(folder)
+        if (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"the tokenizer in {folder} does not load: {error}") from error
+    return None

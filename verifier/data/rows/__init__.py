@@ -1,0 +1,1 @@
+"""Rows to transcripts: the layouts, and the forms that messages come in."""

@@ -1,0 +1,205 @@
+"""One row of any layout (tokens, text, steps, a chat or a pair) as a transcript for each roll-out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from verifier.data.columns import PAIR_ROLES, Columns
+from verifier.data.io.arrow import without_padding
+from verifier.data.io.csv_file import spelt
+from verifier.data.io.readers import Row
+from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, as_label
+from verifier.data.limits import text_size
+from verifier.data.rows.chats import split_chat
+from verifier.data.rows.messages import Content, as_content, refuse_media
+from verifier.data.rows.pairs import read_pair
+from verifier.data.rows.problems import problem_of_row
+from verifier.data.transcript import Transcript
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError, located
+
+COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
+"""The columns in which `verifier collect` says how its ids were made."""
+
+
+@dataclass(frozen=True)
+class Group:
+    transcripts: list[Transcript]
+    """With checked content, and no labels."""
+    flat: bool
+    """The row held one roll-out and not a list of them."""
+    shared_prompt: bool
+    """The row held one prompt for all, and not a roll-in for each."""
+    problem: int | None
+    """Equal for the rows of one problem. None for a row that is a problem by itself."""
+    pair: bool = False
+    """The roll-outs are the row's `chosen` and `rejected`."""
+
+    @property
+    def prompts(self) -> list[Content]:
+        return [item.prompt for item in self.transcripts]
+
+    @property
+    def completions(self) -> list[Content]:
+        return [item.completion for item in self.transcripts]
+
+    @property
+    def layout(self) -> str:
+        if self.pair:
+            return "pairs"
+        if self.transcripts and isinstance(self.transcripts[0].completion, np.ndarray):
+            return "tokens"
+        return "steps" if any(x.step_ends for x in self.transcripts) else "flat text" if self.flat else "grouped text"
+
+    @property
+    def size(self) -> int:
+        """Roughly how much there is to read, in characters or ids."""
+        contents = self.completions + (self.prompts[:1] if self.shared_prompt else self.prompts)
+        return sum(text_size(content) or len(content) for content in contents)
+
+
+def read_group(row: Row, columns: Columns) -> Group:
+    refuse_media(row)
+    keys = columns.content_keys(row)
+    if pair := "chosen" in keys:
+        prompt, completions = read_pair(*(row[keys[role]] if role in keys else None for role in PAIR_ROLES))
+        prompts, flat, shared_prompt = [prompt] * 2, False, True
+    elif "messages" in keys:
+        with located(f"column {keys['messages']!r}"):
+            prompt, completion = split_chat(as_content(row[keys["messages"]]))
+        prompts, completions, flat, shared_prompt = [prompt], [completion], True, True
+    else:
+        completions, flat = _read_completions(row, keys["completion"], columns)
+        prompts, shared_prompt = _read_prompts(row, keys["prompt"], len(completions))
+
+    count = len(completions)
+    finished = [True] * count
+    if columns.finished_key:
+        finished = [flag == CORRECT for flag in read_labels(row, columns.require("finished", row), count)]
+    tools, kwargs = (
+        template_option(row, columns, role, kind) for role, kind in (("tools", list), ("template_kwargs", dict))
+    )
+    masks = _read_masks(row, columns, completions, flat)
+    transcripts = [
+        Transcript(prompt, completion, ended, tools=tools, template_kwargs=kwargs, mask=mask)
+        for prompt, completion, ended, mask in zip(prompts, completions, finished, masks, strict=True)
+    ]
+    if columns.steps:
+        with located("--steps"):
+            transcripts = [item.as_steps() for item in transcripts]
+            transcripts = [item._replace(completion=as_content(item.completion)) for item in transcripts]
+    return Group(transcripts, flat, shared_prompt, problem_of_row(row, prompts, columns), pair)
+
+
+def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:
+    """The group's transcripts with their labels. A solution with a label for each step is correct if they all are."""
+    items = group.transcripts
+    if group.pair:
+        return [items[0]._replace(label=CORRECT), items[1]._replace(label=INCORRECT)]
+    key = columns.require("label", row)
+    cell = row[key]
+    by_step = columns.steps and isinstance(cell, list) and (group.flat or _is_list_of(cell, list))
+    if not by_step or (group.flat and len(cell) == 1 < len(items[0].step_ends)):
+        return [item._replace(label=x) for item, x in zip(items, read_labels(row, key, len(items)), strict=True)]
+    check_parallel(key, cells := [cell] if group.flat else cell, len(items))
+    labelled = []
+    for item, given in zip(items, cells, strict=True):
+        if not isinstance(given, list) or len(given) != len(item.step_ends):
+            raise UserError(
+                f"a solution has {len(item.step_ends)} steps, and column {key!r} must have a label for each"
+            )
+        labels = read_labels({key: given}, key, len(given))
+        outcome = min(labels, key=lambda label: (label % UNFINISHED, label))
+        labelled.append(item._replace(label=outcome, step_labels=tuple(labels)))
+    return labelled
+
+
+def say_how_lists_are_read(row: Row, columns: Columns) -> None:
+    """TRL's layout for steps has the column names of our layout for groups, so only the user can tell them apart."""
+    key = columns.content_keys(row).get("completion")
+    if key and _is_list_of(row[key], str):
+        reading = "the steps of one solution, as --steps says"
+        if not columns.steps:
+            reading = "separate roll-outs of one prompt. If they are one solution's steps, pass --steps"
+        log.info("Reading each list in column %r as %s.", key, reading)
+
+
+def _read_completions(row: Row, key: str, columns: Columns) -> tuple[list[Any], bool]:
+    cell, label_key = row[key], columns.find("label", row)
+    if columns.steps:
+        return (cell, False) if _is_list_of(cell, list) else ([cell], True)
+    flat = not (
+        _is_list_of(cell, str, list)
+        or (cell == [] and key.lower() != "completion")
+        or _are_choices(cell, key, row[label_key] if label_key else None)
+    )
+    with located(f"column {key!r}"):
+        return [as_content(item) for item in ([cell] if flat else cell)], flat
+
+
+def _read_prompts(row: Row, key: str, count: int) -> tuple[list[Content], bool]:
+    cell = row[key]
+    shared = not (_is_list_of(cell, list) or (cell == [] and not count))
+    with located(f"column {key!r}"):
+        prompts = [as_content(cell)] * count if shared else [as_content(item) for item in cell]
+    check_parallel(key, prompts, count)
+    return prompts, shared
+
+
+def _read_masks(row: Row, columns: Columns, completions: list[Any], flat: bool) -> list[Any]:
+    key = columns.find("mask", row)
+    if not key or row[key] in (None, ""):
+        return [None] * len(completions)
+    cells = [row[key]] if flat or not isinstance(row[key], list) else row[key]
+    check_parallel(key, cells, len(completions))
+    if not all(isinstance(completion, np.ndarray) for completion in completions):
+        raise UserError(f"column {key!r} needs roll-outs that are token ids")
+    return [None if cell is None else as_mask(cell, len(ids)) for cell, ids in zip(cells, completions, strict=True)]
+
+
+def as_mask(cell: Any, length: int) -> np.ndarray:
+    mask = np.asarray(cell) if isinstance(cell, np.ndarray) or not _is_list_of(cell, list) else np.empty(())
+    if mask.shape != (length,) or mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+        raise UserError(f"a roll-out has {length} tokens, and its roll_outs_mask must have a 0 or a 1 for each")
+    return mask.astype(bool)
+
+
+def template_option(row: Row, columns: Columns, role: str, kind: type) -> Any:
+    """A column for the chat template. Data sets often hold it as JSON text, since its shape differs by row."""
+    if not (key := columns.find(role, row)) or not (cell := row[key]):
+        return None
+    cell = spelt(cell) if isinstance(cell, str) else without_padding(cell)
+    if not isinstance(cell, kind):
+        raise UserError(f"column {key!r} must hold a JSON {'list' if kind is list else 'object'}")
+    return cell
+
+
+def read_labels(row: Row, key: str, count: int) -> list[float]:
+    if count > 1 and not isinstance(row[key], list):
+        raise UserError(
+            f"the row has {count} roll-outs, but one entry in column {key!r}. "
+            "If they are one solution's steps, pass --steps"
+        )
+    labels = row[key] if isinstance(row[key], list) else [row[key]]
+    check_parallel(key, labels, count)
+    with located(f"column {key!r}"):
+        return [as_label(label) for label in labels]
+
+
+def check_parallel(key: str, values: Any, count: int) -> None:
+    if len(values) != count:
+        raise UserError(f"the row has {count} roll-outs, but {len(values)} in column {key!r}: the lengths must match")
+
+
+def _are_choices(cell: Any, key: str, label: Any) -> bool:
+    """Whether messages are several replies to one prompt, and not the turns of one."""
+    if not _is_list_of(cell, dict) or any(not isinstance(x, dict) or x.get("role") != "assistant" for x in cell):
+        return False
+    if label is not None:
+        return isinstance(label, list)
+    return key.lower() == "completions" or (len(cell) > 1 and key.lower() != "completion")
+
+
+def _is_list_of(value: Any, *kinds: type) -> bool:
+    return isinstance(value, list) and any(isinstance(item, kinds) for item in value[:1])

@@ -1,0 +1,33 @@
+"""Preference pairs: `chosen` and `rejected`, with the prompt beside them or inside both."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from verifier.data.rows.messages import Content, as_content
+from verifier.runtime.errors import UserError, located
+
+
+def read_pair(prompt: Any, chosen: Any, rejected: Any) -> tuple[Content, list[Any]]:
+    """The prompt and the two completions. Whole chats hold their own prompt, whatever stands beside them."""
+    with located("columns 'chosen' and 'rejected'"):
+        sides: list[Any] = [as_content(chosen), as_content(rejected)]
+    if prompt is not None and not any(isinstance(side, list) and side[0]["role"] != "assistant" for side in sides):
+        return as_content(prompt), sides
+    if type(sides[0]) is not type(sides[1]) or not (shared := _prompt_length(*sides)):
+        raise UserError("chosen and rejected must start with the same prompt, or have a prompt column beside them")
+    return sides[0][:shared], [side[shared:] for side in sides]
+
+
+def _prompt_length(a: Any, b: Any) -> int:
+    """Of what they share, leaving each something: messages up to an assistant's, or text up to a whole word."""
+    if isinstance(a, np.ndarray):
+        return len(os.path.commonprefix([a[:-1].tolist(), b[:-1].tolist()]))  # noqa: RUF071
+    if isinstance(a, str):
+        shared = os.path.commonprefix([a[:-1], b[:-1]])  # noqa: RUF071
+        return max(shared.rfind(" "), shared.rfind("\n"), 0) or len(shared)
+    replies = (
+        i for i in range(1, min(len(a), len(b))) if a[i]["role"] == b[i]["role"] == "assistant" != a[i - 1]["role"]
+    )
+    return max((i for i in replies if a[:i] == b[:i]), default=0)

@@ -1,0 +1,1 @@
+"""Whether a reply is correct: where its answer stands, and the graders that `--grader` names."""

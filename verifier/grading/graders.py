@@ -1,0 +1,56 @@
+"""The graders that `--grader` names, called in this process."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from verifier.data.labels import as_label
+from verifier.data.reasoning import after_reasoning
+from verifier.grading import answers
+from verifier.runtime.errors import UserError
+from verifier.runtime.plugins import import_named
+
+_BUILT_IN = {"math": answers.gold, "exact": answers.gold_text}
+"""With how each reads a gold answer."""
+
+
+def grade(completion: str, answer: Any, opened: bool = False, grader: str = "math", limited: bool = True) -> float:
+    """A finished reply's label. `opened`: the prompt began the reasoning, which `opens_reasoning` tells.
+
+    With `limited`, a parse or a comparison that takes math-verify too long is wrong. Its limit is a signal, which
+    only the main thread gets: from any other, use `Workers`.
+    """
+    if grader == "math":
+        limited = limited and threading.current_thread() is threading.main_thread()
+        return float(answers.is_correct(completion, answer, opened, answers.TIME_LIMIT if limited else None))
+    if grader == "exact":
+        return float(after_reasoning(completion, opened) == answers.gold_text(answer))
+    return as_label(_users_function(grader)(completion, answer))
+
+
+def check_gold(answer: Any, grader: str = "math") -> None:
+    """Refuse a gold answer that nothing could match. The user's own grader may take any shape, such as test cases."""
+    _BUILT_IN.get(grader, answers.check_present)(answer)
+
+
+def load_grader(grader: str) -> str:
+    """Import the grader, and return its identity: its name, and for the user's own a hash of its source."""
+    if grader in _BUILT_IN:
+        return grader
+    function, named = _users_function(grader), grader.rpartition(":")[0]
+    modules = Path(named).stem if named.endswith(".py") else named, getattr(function, "__module__", "")
+    files = [getattr(sys.modules.get(module), "__file__", None) for module in modules]  # It may be imported there.
+    source = b"".join(Path(file).read_bytes() for file in files if file and Path(file).is_file())
+    return f"{grader} {xxhash.xxh3_64_hexdigest(source)}"
+
+
+@cache
+def _users_function(name: str) -> Callable[[str, Any], Any]:
+    if ":" not in name:
+        raise UserError(f"--grader is math, exact or module:function, and not {name}")
+    return import_named(name, "--grader")

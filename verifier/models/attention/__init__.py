@@ -1,0 +1,1 @@
+"""Attention over a prefix tree: the reference, and the kernels that are held to it."""

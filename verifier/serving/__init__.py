@@ -1,0 +1,1 @@
+"""The HTTP server: its routes, their bodies, and the batching of requests."""

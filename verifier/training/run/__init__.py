@@ -1,0 +1,1 @@
+"""A run on disk: its inputs, its folder, checkpoints, resuming and trackers."""

@@ -1,0 +1,64 @@
+"""What may differ between a run and its resumption. A difference is refused or logged, never ignored."""
+
+from typing import Any
+
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError, flag
+from verifier.training.config import TrainConfig
+from verifier.training.run.checkpoints import RunState
+
+FIXED_SETTINGS = (
+    "seed",
+    "total_batch_size",
+    "small_group_size",
+    "max_length",
+    "head",
+    "num_labels",
+    "train_bt_model",
+    "objective",
+    "problem_key",
+    "lm_loss_weight",
+    "freeze_layers",
+    "lora_rank",
+    "use_dora",
+)
+"""With one of these changed, a step's number would stand for another batch, or the weights for another thing."""
+
+_CAUSES = {
+    "model": ("model_path",),
+    "model's content": ("model_path",),
+    "prompt format": ("tokenizer_path", "system_prompt", "prompt_suffix", "chat_template_kwargs"),
+    "training data": ("data_path", "label_key", "prompt_key", "completion_key", "eval_size", "validation_data_path"),
+    "validation data": ("validation_data_path", "eval_size"),
+}
+
+
+def with_later_flags(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run that is older than a flag ran as its default does."""
+    return TrainConfig(head="mlp").settings | settings
+
+
+def check_changes(saved: RunState, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
+    """A fingerprint of None, on either side, stands for something that is not in use."""
+    earlier = with_later_flags(saved.settings)
+    changes = {
+        name: f"{flag(name)} was {earlier[name]} and is now {value}"
+        for name, value in settings.items()
+        if name in earlier and earlier[name] != value
+    }
+    refused = [changes[name] for name in FIXED_SETTINGS if name in changes]
+    for what, causes in _CAUSES.items():
+        before, now = saved.fingerprints.get(what), fingerprints.get(what)
+        if before and now and before != now and not refused:
+            reasons = [changes[name] for name in causes if name in changes]
+            if what == "training data" and (saved.settings["eval_every"] > 0) != (settings["eval_every"] > 0):
+                reasons.append(changes["eval_every"] + ", which decides whether problems are held out")
+            default = "its tokens or labels have changed" if "data" in what else "its files have changed"
+            refused.append(f"the {what} differs ({'; '.join(reasons) or default})")
+    if refused:
+        raise UserError(
+            f"cannot resume the run saved at step {saved.step}: {'; '.join(refused)}. "
+            "Undo that, or start a new run with another --run-name or --output-dir."
+        )
+    for change in changes.values():
+        log.info("Changed on resume: %s", change)

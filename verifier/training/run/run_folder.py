@@ -1,0 +1,121 @@
+"""All that a run writes: its settings, its metrics and its checkpoints. Every rank calls; rank 0 writes."""
+
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from verifier.models.io.folders import VALIDATION_FILE, run_settings
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+from verifier.runtime.files import write_json
+from verifier.runtime.ranks import Ranks
+from verifier.training.model_folder import model_card, write_model_folder
+from verifier.training.run import checkpoints
+from verifier.training.run.checkpoints import RunState
+from verifier.training.run.hub import Uploader
+from verifier.training.run.metrics_log import MetricsLog
+from verifier.training.run.resume_checks import with_later_flags
+from verifier.training.run.saver import Saver
+from verifier.training.run.setup import Inputs
+from verifier.training.run.trackers import Tracker
+from verifier.training.trainer import Trainer
+
+
+def check_is_run_folder(folder: Path) -> None:
+    if (folder / "config.json").exists() and "num_steps" not in run_settings(folder):
+        raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
+
+
+def finished_unsaved(inputs: Inputs) -> bool:
+    """Whether this very run has gone to its end before, with saving off."""
+    config = inputs.config
+    stored = with_later_flags(run_settings(config.run_folder))
+    if config.save_every > 0 or stored != _description(inputs):
+        return False
+    return MetricsLog(config.run_folder).reaches(config.num_steps)
+
+
+class RunFolder:
+    def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
+        self.inputs, self.ranks, self.path = inputs, ranks, inputs.config.run_folder
+        self.metrics = MetricsLog(self.path)
+        self.saver = Saver(self.path, ranks)
+        self.tracker: Tracker | None = None
+        self.uploader: Uploader | None = None
+        self._saved_step = inputs.saved.step if inputs.saved else None
+
+    def __enter__(self) -> Self:
+        self.ranks.on_first(self._open)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.saver.close()
+        if self.tracker:
+            self.tracker.close()
+        if self.uploader and not any(failure):
+            self.uploader.finish()
+
+    def save(self, trainer: Trainer, record: dict[str, float]) -> None:
+        """Returns once the state is copied. `saver.wait` waits for the disk."""
+        inputs, step = self.inputs, trainer.steps_taken
+
+        def write_model(weights: dict[str, Tensor], folder: Path) -> None:
+            card = model_card(inputs.config, inputs.objective, step)
+            write_model_folder(folder, trainer.model, weights, inputs.prompt_format, card)
+
+        state = RunState(
+            step=step,
+            updates=trainer.optimizer.updates,
+            skipped_in_a_row=trainer.optimizer.skipped_in_a_row,
+            record=record,
+            metrics_bytes=self.ranks.on_first(self.metrics.sync),
+            settings=inputs.config.settings,
+            fingerprints=inputs.fingerprints,
+            tracker_id=self.tracker.id if self.tracker else None,
+        )
+        self.saver.save(trainer, state, write_model)
+        self._saved_step = step
+
+    def log(self, record: dict[str, float], figures: dict[str, float]) -> None:
+        """End a step: write its line, and if it has a checkpoint, note the figures there, upload it and prune."""
+        self.ranks.together(lambda: self._log(record, figures))
+
+    def _open(self) -> None:
+        config, checkpoint, saved = self.inputs.config, self.inputs.checkpoint, self.inputs.saved
+        if checkpoint:
+            checkpoints.set_aside_after(self.path, checkpoint)
+        elif self.metrics.path.exists():
+            log.info("%s has no checkpoint, so the run starts again", self.path)
+        self.metrics.cut(saved.metrics_bytes if saved else 0)
+        step = saved.step if saved else 0
+        if step < config.num_steps:  # A finished run keeps the settings that it ran with.
+            write_json(self.path / "config.json", _description(self.inputs))
+        if config.track and step < config.num_steps:
+            self.tracker = Tracker(config, self.inputs.config.settings, saved.tracker_id if saved else None, step)
+        if config.push_to_hub:
+            self.uploader = Uploader(config.run_name)
+
+    def _log(self, record: dict[str, float], figures: dict[str, float]) -> None:
+        self.saver.check()
+        if not self.ranks.first:
+            return
+        self.metrics.append(record | figures)
+        if self.tracker:
+            self.tracker.log(record | figures)
+        if record["step"] == self._saved_step:
+            self.saver.then(lambda: self._after_save(self.path / f"model_{record['step']}", figures))
+
+    def _after_save(self, checkpoint: Path, figures: dict[str, float]) -> None:
+        config = self.inputs.config
+        if figures:
+            if (best_by := f"val/{config.best_by.removeprefix('val/')}") not in figures:
+                log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
+            write_json(checkpoint / VALIDATION_FILE, figures)
+        if self.uploader:
+            self.uploader.submit(checkpoint)
+        checkpoints.prune(self.path, config.max_keep_ckpts, self.uploader.uploading if self.uploader else None)
+
+
+def _description(inputs: Inputs) -> dict[str, object]:
+    return inputs.config.settings | {"data_fingerprint": inputs.train.fingerprint}

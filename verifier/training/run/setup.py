@@ -1,0 +1,128 @@
+"""From the flags, and the newest checkpoint if there is one, to all that the loop needs."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import xxhash
+
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.rules import DataRules
+from verifier.data.legacy import rules_of
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
+from verifier.models.io.storage import check_has_weights, load_config
+from verifier.objectives.base import Batches, Objective
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+from verifier.runtime.ranks import Ranks
+from verifier.training.config import TrainConfig
+from verifier.training.run import checkpoints
+from verifier.training.run.checkpoints import RunState
+from verifier.training.run.resume_checks import check_changes
+from verifier.training.run.splits import load_splits
+from verifier.training.step.losses import choose_objective
+from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: TrainConfig
+    """With the defaults that depend on the model and the data filled in."""
+    base: Path
+    objective: Objective
+    prompt_format: PromptFormat | None
+    train: RollOuts
+    validation: RollOuts | None
+    sampler: Batches
+    fingerprints: dict[str, str | None]
+    checkpoint: Path | None = None
+    saved: RunState | None = None
+
+
+def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
+    """Check the flags and the data against the model in `base`, whose weights need not be there."""
+    objective = choose_objective(config, base)
+    config = fill_defaults(config, base, objective)
+    soft_labels = config.num_labels == 1 and objective.gives_probabilities
+    train, validation, prompt_format = load_splits(
+        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, rules
+    )
+    if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
+        raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
+    sampler = objective.sampler(train.sampler_index, config.total_batch_size, config.small_group_size, config.seed)
+    if config.num_epochs:
+        config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
+    fingerprints = {
+        "data rules": rules.version,
+        "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
+        "training data": train.fingerprint,
+        "validation data": validation.fingerprint if validation else None,
+    }
+    return Inputs(config, base, objective, prompt_format, train, validation, sampler, fingerprints)
+
+
+def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
+    """Read and check everything, and change nothing in the run folder."""
+    checkpoint, saved = checkpoints.newest_whole(config.run_folder, ranks) or (None, None)
+
+    def load() -> Inputs:
+        base, of_model = _find_base(config, checkpoint, saved)
+        check_has_weights(base)
+        rules = rules_of(saved.fingerprints.get("data rules")) if saved else DataRules()
+        inputs = read_inputs(config, base, rules)
+        return replace(inputs, fingerprints=of_model | inputs.fingerprints, checkpoint=checkpoint, saved=saved)
+
+    inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.
+    if any(other != inputs.fingerprints for other in ranks.share(inputs.fingerprints)):
+        raise UserError("the ranks see different data or models: the paths must hold the same files on every node")
+    if saved:
+        check_changes(saved, inputs.config.settings, inputs.fingerprints)
+    if inputs.prompt_format is None:
+        log.warning("%s has no tokenizer, so checkpoints will read ids only; --tokenizer-path adds one", inputs.base)
+    return inputs
+
+
+def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
+    config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
+    folder = checkpoint if checkpoint and not config.lora_rank else inputs.base
+    model = load_trainable(folder, config, mapped=config.sharding == "fsdp" and ranks.size > 1)
+    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks)
+    if checkpoint and saved:
+        trainer.steps_taken = saved.step
+        trainer.optimizer.updates, trainer.optimizer.skipped_in_a_row = saved.updates, saved.skipped_in_a_row
+        checkpoints.load_tensors(checkpoint, trainer.optimizer.resume_tensors(), ranks)
+        log.info("Resuming from %s", checkpoint)
+    return trainer
+
+
+def _find_base(
+    config: TrainConfig, checkpoint: Path | None, saved: RunState | None
+) -> tuple[Path, dict[str, str | None]]:
+    try:
+        base = find_model(config.model_path)
+    except UserError:
+        if (
+            checkpoint
+            and saved
+            and saved.settings["model_path"] == config.model_path
+            and not saved.settings["lora_rank"]
+        ):
+            log.warning("%s is out of reach; the checkpoint holds all that is needed of it", config.model_path)
+            return checkpoint, {name: saved.fingerprints.get(name) for name in ("model", "model's content")}
+        raise
+    return base, {"model": _sampled_fingerprint(base), "model's content": weights_fingerprint(base)}
+
+
+def _sampled_fingerprint(folder: Path) -> str:
+    """All that the first runs of format 1 know their model by: 256 samples of each weight file."""
+    digest = xxhash.xxh3_64()
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                digest.update(file.read(16384))
+    return digest.hexdigest()

@@ -1,0 +1,97 @@
+"""From the options to the model that trains: its head, its adapters, and what is frozen."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.exactness import check_length
+from verifier.models.heads import Head
+from verifier.models.io.folders import find_model
+from verifier.models.io.saving import token_classifier_names
+from verifier.models.io.storage import check_has_weights, head_of, load_config, load_lm_head, load_model
+from verifier.models.value_model import ValueModel
+from verifier.objectives import Objective
+from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
+from verifier.training.config import TrainerConfig
+from verifier.training.step.lora import add_adapters
+
+Config = TypeVar("Config", bound=TrainerConfig)
+
+
+def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
+    """`config`, checked against the model in `base`, with the defaults that depend on that."""
+    check_length(load_config(base), config.max_length)
+    own, kind = head_of(base), head_kind(config, base)
+    kept = own if own and own.ours and own.kind == kind else None
+    labels: Any = kept and kept.labels
+    if labels and config.num_labels not in (None, labels):
+        raise UserError(f"{base} has a head with {labels} labels, and --num-labels is {config.num_labels}")
+    if labels not in (None, 1, 3):
+        raise UserError(f"{base} has a head with {labels} labels, and training needs 1 or 3")
+    if kind == "linear":
+        if config.num_labels == 3 or config.train_bt_model:
+            raise UserError("a linear head is regressed on the outcome: it has one label, and takes no pairs")
+        token_classifier_names(load_config(base))  # which it will be saved under
+    if own and not kept:
+        log.warning(f"the head of {base} ({own.kind}, {own.labels} labels) is replaced by a new, random {kind} head")
+    labels = labels or config.num_labels or (1 if kind == "linear" else objective.default_labels)
+    return replace(
+        config, head=kind, num_labels=labels, lora_rank=config.lora_rank or (16 if config.use_dora else None)
+    )
+
+
+def head_kind(config: TrainerConfig, base: Path) -> Literal["mlp", "linear"]:
+    own = head_of(base)
+    return config.head or (own.kind if own and own.ours else "mlp")
+
+
+def new_head(config: TrainerConfig) -> Head:
+    return Head(config.num_labels or 3, config.head or "mlp")
+
+
+def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
+    tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
+    return PromptFormat.load(base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs)
+
+
+def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) -> ValueModel:
+    """New weights follow from the seed, and the caller's random numbers go on as they would have."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        model = load_model(folder, new_head(config), config.attention_dropout, config.max_length, mapped)
+        if config.lm_loss_weight:
+            model.lm_head = _output_layer(folder, config, model, mapped)
+        choose_trained(model, config)
+    return model
+
+
+def _output_layer(folder: Path, config: TrainerConfig, model: ValueModel, mapped: bool) -> nn.Linear | None:
+    """The folder's own comes first, since a run that is resumed has trained it."""
+    try:
+        return load_lm_head(folder, mapped)
+    except UserError:
+        if not config.lm_head_path:
+            raise
+    check_has_weights(source := find_model(config.lm_head_path))
+    layer = load_lm_head(source, mapped)
+    if not layer or layer.weight.shape != (model.config.vocab_size, model.backbone.width):
+        raise UserError(
+            f"{config.lm_head_path} has no output layer that fits {folder}: give the model that it began as"
+        )
+    return layer
+
+
+def choose_trained(model: ValueModel, config: TrainerConfig) -> None:
+    if config.lora_rank:
+        add_adapters(model, config.lora_rank, config.use_dora)
+    if config.freeze_layers > len(model.layers):
+        raise UserError(f"--freeze-layers is {config.freeze_layers}, and the backbone has {len(model.layers)}")
+    if config.freeze_layers:
+        embeddings = [module for module in model.model.modules() if isinstance(module, nn.Embedding)]
+        for module in [*embeddings, *model.layers[: config.freeze_layers]]:
+            module.requires_grad_(False)
