@@ -61,7 +61,7 @@ def test_a_small_demo_and_then_the_examples_run(tmp_path, monkeypatch, capsys):
     assert "160 roll-outs of 20 problems" in Path("runs/demo-0/report.html").read_text()
 
     scoring, serving = ROOT / "docs/scoring.md", ROOT / "docs/serving.md"
-    for name, words in commands(scoring, runnable=True):
+    for name, words in commands(scoring, runnable=True) + commands(ROOT / "docs/evaluation.md", runnable=True):
         __import__(f"verifier.{name}", fromlist=["main"]).main(words)
     assert Path("report/report.html").exists()
     exec(blocks(scoring, "python")[0], {})
