@@ -6,6 +6,12 @@ from sklearn import calibration
 from sklearn import metrics as sk
 
 from verifier.evaluation import metrics
+from verifier.evaluation.pairs import Pairs
+
+
+def pairwise_auroc(scores, labels):
+    scores, labels = np.ravel(scores), np.ravel(labels)
+    return np.mean((np.sign(scores[:, None] - scores)[labels[:, None] > labels] + 1) / 2)
 
 
 @pytest.mark.parametrize("scores", [[0.1, 0.2, 0.3, 0.4], [20, 21, 22, 23]])
@@ -35,6 +41,32 @@ def test_figures_agree_with_scikit_learn(seed, monkeypatch):
         },
         abs=1e-9,
     )
+
+
+@pytest.mark.parametrize("levels", [2, 3, 9, 256, 10**6])
+def test_auroc_on_fractions_is_the_share_of_unequal_pairs_in_the_right_order(levels):
+    rng = np.random.default_rng(levels)
+    targets, counts = rng.permutation(np.arange(600) % levels) / levels, rng.integers(3, size=600)
+    scores = rng.normal(targets).round(1)
+    assert metrics.auroc(scores, targets) == pytest.approx(pairwise_auroc(scores, targets), abs=1e-12)
+    repeated = pairwise_auroc(scores.repeat(counts), targets.repeat(counts))
+    assert Pairs(scores, targets).auroc(counts) == pytest.approx(repeated, abs=1e-12)
+
+
+def test_a_fraction_counts_as_part_of_a_success():
+    scores, targets = np.float32([-2, -1, 1, 2]), np.float32([0, 0.25, 0.375, 0.125])
+    found = metrics.summarize(scores, targets)
+    both = {"y_true": [1] * 4 + [0] * 4, "y_pred": np.tile(scores > 0, 2), "sample_weight": [*targets, *1 - targets]}
+    for name in ("accuracy", "precision", "recall", "f1"):
+        assert found[name] == pytest.approx(getattr(sk, f"{name}_score")(**both))
+    assert metrics.by_position(scores[:, None], targets)[0].figures["auroc"] == 4 / 6
+
+
+def test_mse_ratio_is_what_r_squared_leaves_unexplained():
+    values, targets = np.random.default_rng(0).random((2, 50))
+    for wanted in (targets, targets > 0.5):
+        assert metrics.mse_ratio(values, wanted) == pytest.approx(1 - sk.r2_score(wanted, values))
+    assert metrics.mse_ratio(values, np.full(50, 0.1)) is None
 
 
 def test_within_problem_auroc_shows_a_model_that_only_knows_which_problems_are_hard():

@@ -6,15 +6,19 @@ from itertools import pairwise
 
 import numpy as np
 
+from verifier.evaluation.pairs import Pairs
+
 CALIBRATION_BINS = 10
 _CHUNK = 1 << 20  # Work on tokens goes in chunks, so that no fp64 copy of them all is made.
 
 
-def auroc(scores: np.ndarray, correct: np.ndarray) -> float | None:
-    """The chance that a correct one outscores a failed one, ties counting half. None with only one class."""
-    positives, negatives = scores[correct], scores[~correct]
-    if not len(positives) or not len(negatives):
+def auroc(scores: np.ndarray, targets: np.ndarray) -> float | None:
+    """Of the pairs whose targets differ, the fraction ordered rightly, ties counting half. None if there is none."""
+    if not _varies(targets):
         return None
+    positives, negatives = scores[targets == targets.max()], scores[targets == targets.min()]
+    if len(positives) + len(negatives) < len(scores):  # Two classes need less time and memory than fractions do.
+        return Pairs(scores, targets).auroc(np.ones(len(scores), np.uint8))
     positives.sort()
     negatives.sort()
     twice_won = sum(
@@ -31,10 +35,16 @@ def by_problem(problems: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(problems[order])) + 1)
 
 
-def aurocs_within(scores: np.ndarray, correct: np.ndarray, problems: np.ndarray) -> list[float]:
-    """One AUROC for each problem that has both outcomes."""
-    found = (auroc(scores[members], correct[members]) for members in by_problem(problems))
+def aurocs_within(scores: np.ndarray, targets: np.ndarray, problems: np.ndarray) -> list[float]:
+    """One AUROC for each problem whose targets differ."""
+    found = (auroc(scores[members], targets[members]) for members in by_problem(problems))
     return [value for value in found if value is not None]
+
+
+def mse_ratio(values: np.ndarray, targets: np.ndarray) -> float | None:
+    """E(y - v)² / Var(y) for probabilities v: 0 if perfect, 1 for the best constant. None if the targets are equal."""
+    targets = np.asarray(targets, np.float64)
+    return float(np.square(targets - values).mean() / targets.var()) if _varies(targets) else None
 
 
 def sigmoid(scores: np.ndarray) -> np.ndarray:
@@ -61,9 +71,12 @@ def calibration_sums(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """Figures for log-odds against targets in [0, 1]. A figure that is undefined is left out."""
-    count, correct, predicted = len(scores), targets >= 0.5, scores > 0
-    hits, actual, claimed = (int(np.count_nonzero(x)) for x in (correct & predicted, correct, predicted))
+    """Figures for log-odds against targets in [0, 1]. A figure that is undefined is left out.
+
+    A target of 0.25 is a quarter of a success and three quarters of a failure, in accuracy, precision and recall.
+    """
+    count, predicted = len(scores), scores > 0
+    hits, actual, claimed = (float(x.sum(dtype=np.float64)) for x in (targets[predicted], targets, predicted))
     calibration, squared_error, squared_target = np.zeros((3, CALIBRATION_BINS)), 0.0, 0.0
     for chunk in _chunks(count):
         values, wanted = sigmoid(scores[chunk]), targets[chunk].astype(np.float64)
@@ -74,7 +87,7 @@ def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     target_variance = squared_target / count - mean_target**2
     error_variance = squared_error / count - (mean_value - mean_target) ** 2
     figures = {
-        "auroc": auroc(scores, correct),
+        "auroc": auroc(scores, targets),
         "accuracy": 1 - (actual + claimed - 2 * hits) / count,
         "precision": hits / claimed if claimed else None,
         "recall": hits / actual if actual else None,
@@ -125,7 +138,7 @@ def bucket_edges(lengths: Sequence[int], starts: Sequence[int] = ()) -> list[int
 
 
 def by_position(scores: Sequence[np.ndarray], targets: np.ndarray, starts: Sequence[int] = ()) -> list[Bucket]:
-    """Figures for each bucket that holds both outcomes, from each roll-out's token scores and its target."""
+    """Figures for each bucket whose targets differ, from each roll-out's token scores and its target."""
     buckets = []
     for start, stop in pairwise(bucket_edges([len(row) for row in scores], starts)):
         inside = [row[start:stop] for row in scores]
@@ -134,6 +147,10 @@ def by_position(scores: Sequence[np.ndarray], targets: np.ndarray, starts: Seque
         if "auroc" in figures:
             buckets.append(Bucket(start, stop, sum(counts), figures))
     return buckets
+
+
+def _varies(targets: np.ndarray) -> bool:
+    return len(targets) > 0 and targets.min() != targets.max()
 
 
 def _chunks(count: int) -> Iterator[slice]:
