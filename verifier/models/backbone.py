@@ -75,6 +75,17 @@ class Backbone:
             return None
         return max(self.attention) + 1, max(layer.kv_heads * layer.dim for layer in self.attention.values())
 
+    def context_parallel_fault(self, ranks: int) -> str | None:
+        """Why this many ranks cannot split a tree, if they cannot."""
+        if ranks > 1 and not self.shares:
+            return f"{self.config.model_type} does not run on the prefix tree, since {self.unshared_because}"
+        heads = [layer.heads for layer in self.attention.values()]
+        if self.config.model_type in DELTA_NET_FAMILIES:
+            heads.append(self.config.linear_num_value_heads)
+        if ranks > 1 and ranks > min(heads):
+            return f"each rank needs a head of its own, and {self.config.model_type} has a layer with {min(heads)}"
+        return None
+
     def pair_cost(self, layers: nn.Module) -> float:
         """The work of one query attending to one key, relative to a token's pass through the weights."""
         per_pair = sum(2 * layer.heads * layer.dim for layer in self.attention.values() if not layer.window)

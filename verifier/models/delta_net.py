@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from verifier.models.split import Heads
 from verifier.models.tree import Tree
 from verifier.runtime.console import log
 
@@ -32,16 +33,30 @@ class TreeDeltaNet(nn.Module):
 
     def forward(self: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> Tensor:
         mixed, gate, b, a = self._project(hidden_states[0])
-        mixed = ACT2FN[self.activation](_convolve(mixed, self.conv1d.weight, tree))
-        keys, values = self.num_k_heads * self.head_k_dim, self.num_v_heads * self.head_v_dim
-        q, k, v = mixed.split([keys, keys, values], dim=1)
-        repeats = self.num_v_heads // self.num_k_heads
-        q, k = (x.unflatten(1, (-1, self.head_k_dim)).repeat_interleave(repeats, dim=1) for x in (q, k))
         decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
-        kernel = (v.is_cuda and v.dtype == torch.bfloat16 and fla_kernel()) or reference_kernel()
-        out = delta_rule(q, k, v.unflatten(1, (-1, self.head_v_dim)), decay, b.sigmoid(), tree, kernel)
+        out = self._along_paths(mixed, decay, b.sigmoid(), tree)
         out = self.norm(out.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
-        return self.out_proj(out.reshape(1, -1, values))
+        return self.out_proj(out.reshape(1, -1, self.num_v_heads * self.head_v_dim))
+
+    @torch.compiler.disable  # Each tree has another shape.
+    def _along_paths(self: Any, mixed: Tensor, decay: Tensor, beta: Tensor, tree: Tree) -> Tensor:
+        """The convolution and the recurrence. Heads do not meet in them, so each rank of a split tree runs its own."""
+        split, rank = tree.split, tree.split.context.rank
+        heads = Heads.deal(self.num_v_heads, self.num_k_heads, split.context.size)  # Values stand as queries do.
+
+        def convolved(x: Tensor, weight: Tensor, dim: int, dealt: list[slice]) -> Tensor:
+            x = split.to_heads(x.unflatten(1, (-1, dim)), dealt).flatten(1)
+            weight = weight.unflatten(0, (-1, dim))[dealt[rank]].flatten(0, 1)
+            return ACT2FN[self.activation](_convolve(x, weight, tree)).unflatten(1, (-1, dim))
+
+        sizes = [self.num_k_heads * self.head_k_dim] * 2 + [self.num_v_heads * self.head_v_dim]
+        *of_keys, of_values = zip(mixed.split(sizes, dim=1), self.conv1d.weight.split(sizes), strict=True)
+        v = convolved(*of_values, self.head_v_dim, heads.queries)
+        q, k = (heads.grouped(convolved(*part, self.head_k_dim, heads.keys), rank) for part in of_keys)
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+        decay, beta = (split.to_heads(x, heads.queries) for x in (decay, beta))
+        kernel = (v.is_cuda and v.dtype == torch.bfloat16 and fla_kernel()) or reference_kernel()
+        return split.to_tokens(delta_rule(q, k, v, decay, beta, tree, kernel), heads.queries)
 
     def _project(self: Any, hidden: Tensor) -> tuple[Tensor, ...]:
         """[tokens, ...]: queries, keys and values side by side; the output's gate; and the inputs of beta and decay."""
@@ -56,7 +71,6 @@ class TreeDeltaNet(nn.Module):
         return torch.cat(qkv, dim=1), gate, b, a
 
 
-@torch.compiler.disable  # Each tree has another shape.
 def _convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
     """`x` is [tokens, channels], and `weight` [channels, 1, taps]."""
     inputs, outputs = tree.convolution_index(weight.shape[-1] - 1)
@@ -64,7 +78,6 @@ def _convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
     return F.conv1d(laid_out.T[None], weight, groups=len(weight))[0].T.index_select(0, outputs)
 
 
-@torch.compiler.disable
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, tree: Tree, kernel: Kernel) -> Tensor:
     """All are [tokens, heads, ...]."""
     lengths = [chain.stop - chain.start for chain in tree.chains]

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from verifier.models.split import Split
+from verifier.runtime.ranks import ALONE, ContextGroup
+
 TILE = 128
 """Neighbouring segments that fit in this many tokens share one masked call, as a call has a fixed cost."""
 
@@ -60,10 +63,11 @@ class Tree:
         device: torch.device,
         active: np.ndarray | None = None,
         cache: KVCache | None = None,
+        context: ContextGroup = ALONE,
     ) -> None:
         self.tokens, self.positions, self.ends, self.device = tokens, positions, ends, device
         self.active = np.ones(len(tokens), bool) if active is None else active
-        self.cache = cache
+        self.cache, self.split = cache, Split(len(tokens), context)
         self.rows = np.concatenate([[0], np.cumsum(self.active)])
         """For each token, how many queries come before it."""
         self._windowed: dict[int, list[Block]] = {}
@@ -84,6 +88,14 @@ class Tree:
         active = np.zeros(len(self), bool)
         active[queries] = True
         return Tree(self.tokens, self.positions, self.ends, self.device, active, self.cache)
+
+    def split_over(self, context: ContextGroup) -> "Tree":
+        """The same tree, of which each rank runs a part. Lone tokens are added if a rank would have none."""
+        if context.size == 1:
+            return self
+        added = np.arange(len(self), context.size)
+        tokens, positions = (np.pad(x, (0, len(added))) for x in (self.tokens, self.positions))
+        return Tree(tokens, positions, np.concatenate([self.ends, added + 1]), self.device, context=context)
 
     def visible(self, start: int, stop: int, window: int | None = None) -> Tensor:
         """[query, key]: who attends to whom among the tokens from `start` to `stop`."""

@@ -45,17 +45,22 @@ class ValueModel(nn.Module):
         return self.head(self.hidden_states(tree, read))
 
     def hidden_states(self, tree: Tree, read: np.ndarray, **to_layers: Any) -> Tensor:
-        """[len(read), width]. `tree` must have been packed with `share=self.backbone.shares`."""
+        """[len(read), width]. `tree` must have been packed with `share=self.backbone.shares`.
+
+        Of a split tree, a rank reads only tokens that it holds.
+        """
         if not self.backbone.shares:
             return self._unshared(tree, read)
-        tokens, positions = tree.to_device(tree.tokens[tree.active]), tree.to_device(tree.positions[tree.active])
+        rows = tree.split.rows
+        tokens, positions = (tree.to_device(x[tree.active][rows]) for x in (tree.tokens, tree.positions))
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], "use_cache": False, "tree": tree}
-        last = tree.narrowed(read) if self.backbone.plain else tree
-        if self.backbone.plain:
+        last = tree
+        if self.backbone.plain and tree.split.context.size == 1:  # Split, all would wait for the rank that reads most.
+            last = tree.narrowed(read)
             inputs |= {"last_tree": last, "last_rows": tree.to_device(tree.rows[:-1][last.active])}
         with self._autocast(tree.device):
             states = self.model(**inputs, **to_layers, attention_kernel=self.attention_kernel).last_hidden_state[0]
-        return states.index_select(0, tree.to_device(last.rows[read]))
+        return states.index_select(0, tree.to_device(last.rows[read] - rows.start))
 
     def _unshared(self, tree: Tree, read: np.ndarray) -> Tensor:
         """Each sequence by itself, through the backbone's own forward pass."""
@@ -142,18 +147,20 @@ class NarrowLastLayer(nn.Module):
         self.input_layernorm, self.post_attention_layernorm = layer.input_layernorm, layer.post_attention_layernorm
 
     def forward(
-        self, hidden: Tensor, *, position_embeddings: Any, last_tree: Tree, last_rows: Tensor, **extras: Any
+        self, hidden: Tensor, *, position_embeddings: Any, tree: Tree, last_rows: Tensor | None = None, **extras: Any
     ) -> Tensor:
         attended, _weights = self.self_attn(
             hidden_states=self.input_layernorm(hidden),
             position_embeddings=position_embeddings,
             attention_mask=None,
-            tree=last_tree,
+            tree=extras.get("last_tree", tree),
             query_rows=last_rows,
             kept_attention=extras.get("kept_attention"),
             attention_kernel=extras["attention_kernel"],
         )
-        hidden = hidden.index_select(1, last_rows) + attended.index_select(1, last_rows)
+        if last_rows is not None:
+            hidden, attended = hidden.index_select(1, last_rows), attended.index_select(1, last_rows)
+        hidden = hidden + attended
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from verifier.data.example import Example
 from verifier.models.value_model import ValueModel
 from verifier.objectives.base import Objective, Output, Targets
+from verifier.objectives.split_output import SplitOutput
 
 CHUNK = 1024  # tokens
 
@@ -29,7 +30,9 @@ class NextToken(Objective):
         """Only the sum is exact: each roll-out gets an equal part, as the gradients are taken in the forward pass."""
         model, weights = self._model, 1 / targets.counts[targets.roll_outs]
         vocabulary = (model.lm_head or model.model.get_input_embeddings()).weight
-        total = next_token_loss(output.hidden, vocabulary, targets.labels, weights, model.compute_dtype)
+        assert isinstance(output, SplitOutput)
+        labels, weights = output.select(targets.labels), output.select(weights)
+        total = output.split.sum(next_token_loss(output.local, vocabulary, labels, weights, model.compute_dtype))
         return total.expand(len(targets.counts)) / len(targets.counts)
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.errors import RunError, UserError
@@ -22,16 +23,47 @@ SHARED_FOLDER_WAIT = 60  # seconds; a network file system may show a new file la
 
 
 @dataclass(frozen=True)
+class ContextGroup:
+    """The ranks that split one micro-batch's tokens among them."""
+
+    rank: int = 0
+    size: int = 1
+    group: Any = None
+
+
+ALONE = ContextGroup()
+
+
+@dataclass(frozen=True)
 class Ranks:
     rank: int
     size: int
     device: torch.device
     control: Any = None
     """A gloo group for Python objects and long waits, so that neither touches the GPUs."""
+    context: ContextGroup = ALONE
 
     @property
     def first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which part of a batch this rank works on, with the rest of its context group."""
+        return self.rank // self.context.size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.context.size
+
+    def meshed(self, context_parallel: int) -> "Ranks":
+        """The same ranks as a mesh of data by context. A context group is neighbours, and so stays within a node."""
+        check_mesh(self.size, context_parallel)
+        if context_parallel == 1:
+            return self
+        shape = self.size // context_parallel, context_parallel
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "context"))["context"]
+        return replace(self, context=ContextGroup(mesh.get_local_rank(), mesh.size(), mesh.get_group()))
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -111,6 +143,11 @@ class Ranks:
         self.on_first(marker.touch)
         self.together(look)
         self.on_first(marker.unlink)
+
+
+def check_mesh(ranks: int, context_parallel: int) -> None:
+    if ranks % context_parallel:
+        raise UserError(f"--context-parallel {context_parallel} must divide the number of ranks, which is {ranks}")
 
 
 @contextmanager

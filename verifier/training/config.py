@@ -90,6 +90,8 @@ class TrainerConfig:
     """Compile the backbone's layers, once for all lengths."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """ddp keeps a whole model on each rank; fsdp splits weights, gradients and moments among them."""
+    context_parallel: int = 1
+    """Split each micro-batch's tokens over this many ranks, for long roll-outs. It must divide the number of ranks."""
     eval_buckets: tuple[int, ...] = ()
     """Where position buckets start, such as 0 1024 4096. By default they double in width."""
 
@@ -97,6 +99,7 @@ class TrainerConfig:
         if self.chat_template_kwargs is not None:  # From Python it may be a dict.
             object.__setattr__(self, "chat_template_kwargs", json.dumps(as_template_kwargs(self.chat_template_kwargs)))
         check_at_least(self, 1, "num_steps", "max_length", "micro_batch_tokens", "micro_batch_size", "lora_rank")
+        check_at_least(self, 1, "context_parallel")
         check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
         check_at_least(self, 0, "lm_loss_weight", "freeze_layers")
         for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):

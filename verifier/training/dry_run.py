@@ -22,7 +22,7 @@ from verifier.models.io.storage import load_shapes
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, progress, show_table
-from verifier.runtime.ranks import Ranks
+from verifier.runtime.ranks import Ranks, check_mesh
 from verifier.training.config import TrainConfig
 from verifier.training.run.setup import Inputs, read_inputs
 from verifier.training.step.memory import Hardware, Memory, estimate_memory
@@ -116,7 +116,7 @@ def _show_cost(inputs: Inputs) -> None:
     choose_trained(model, config)
     hardware = _hardware(model, config)
     memory = estimate_memory(model, config, hardware)
-    work = _count_work(inputs, model, memory, hardware.ranks)
+    work = _count_work(inputs, model, memory, hardware.ranks // config.context_parallel)
     scale, about = config.num_steps / work.steps, "" if work.steps == config.num_steps else "about "
     rows: list[list[object]] = [
         ["steps", config.num_steps],
@@ -140,6 +140,7 @@ def _show_cost(inputs: Inputs) -> None:
 
 def _hardware(model: ValueModel, config: TrainConfig) -> Hardware:
     ranks = max(config.dry_run_ranks, int(os.environ.get("WORLD_SIZE", "1")))
+    check_mesh(ranks, config.context_parallel)
     if config.dry_run_gpu_gib:
         model.compute_dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
         return Hardware(ranks, config.dry_run_gpu_gib * 2**30, flash=config.precision != "fp32")

@@ -10,7 +10,7 @@ import torch
 from verifier.data.labels import success
 from verifier.models.io.folders import validation_of
 from verifier.runtime.console import log, progress
-from verifier.runtime.ranks import Ranks, join_ranks
+from verifier.runtime.ranks import Ranks, check_mesh, join_ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run.run_folder import RunFolder, check_is_run_folder, finished_unsaved
 from verifier.training.run.setup import Inputs, build_trainer, load_inputs
@@ -26,6 +26,7 @@ def train(config: TrainConfig) -> None:
         check_installed(config.tracker)
     check_is_run_folder(config.run_folder)
     with join_ranks() as ranks, ranks.locked(config.run_folder):
+        check_mesh(ranks.size, config.context_parallel)
         _train(load_inputs(config, ranks), ranks)
 
 
@@ -79,6 +80,8 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
     trained, ranks = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values()), trainer.ranks
     dtype = str(trainer.model.compute_dtype).removeprefix("torch.")
     where = f"{ranks.size} x {ranks.device.type}, up to {trainer.memory.budget.tokens:,} tokens a pass"
+    if ranks.context.size > 1:
+        where += f", split over {ranks.context.size} ranks"
     log.info(f"Training {trained:,} weights in {dtype} on {where}")
     log.info(
         f"{inputs.config.num_steps:,} steps make {inputs.config.num_steps / inputs.sampler.steps_per_epoch:.3g} epochs"

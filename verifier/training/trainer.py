@@ -33,7 +33,7 @@ from verifier.training.step.collate import Batch, Collator, idle_batch
 from verifier.training.step.lora import merged
 from verifier.training.step.losses import LossModel, choose_objective
 from verifier.training.step.memory import Hardware, estimate_memory
-from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.model_setup import check_context_parallel, fill_defaults, load_prompt_format, load_trainable
 from verifier.training.step.optimizer import Optimizer
 from verifier.training.step.parallel import accumulating, distribute, full_tensor
 from verifier.training.step.recompute import compile_layers, unwrapped_name, wrap_layers
@@ -55,6 +55,8 @@ class Trainer:
         config: TrainerConfig,
         ranks: Ranks,
     ) -> None:
+        check_context_parallel(model.backbone, config.context_parallel)  # The start-up probe may have left the tree.
+        ranks = ranks.meshed(config.context_parallel)
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
         self.objectives = [objective, NextToken(model)] if config.lm_loss_weight else [objective]
         self.steps_taken = 0
@@ -63,7 +65,7 @@ class Trainer:
         self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
 
         wrap_layers(model, config.gradient_checkpointing)
-        self.loss_model = LossModel(model).train()
+        self.loss_model = LossModel(model, ranks.context).train()
         self._module = distribute(
             self.loss_model, config.sharding, ranks, idle_batch(self.objectives, ranks.device, model.backbone.shares)
         )
@@ -165,6 +167,7 @@ class Trainer:
                 norm = self.optimizer.clip()
                 counted = [(len(x.tree), sum(map(len, x.paths))) for x in batch.micro_batches if len(x.roll_outs)]
                 counts = batch.micro_batches[0].tree.to_device(np.sum([(0, 0), *counted], axis=0))
+                counts = counts * (self.ranks.context.rank == 0)
                 *sums, tokens, unshared = self.ranks.sum(torch.cat([losses, counts])).tolist()  # waits for the device
                 metrics = dict(zip(["train/loss", "train/lm_loss"], sums, strict=False)) | {"train/norm": float(norm)}
                 rate = learning_rate(step, self.config)
@@ -194,7 +197,7 @@ class Trainer:
 
     def accumulate(self, step: int, batch: Batch) -> Tensor:
         """Leave the step's gradient on every rank, and return this rank's part of each objective's loss."""
-        config, nothing = self.config, np.empty(0, np.int64)
+        config = self.config
         to_device = batch.micro_batches[0].tree.to_device
         per_item = to_device(np.array([objective.item_size / batch.size for objective in self.objectives]))
         weights = to_device(np.array([1, config.lm_loss_weight][: len(self.objectives)], np.float64))
@@ -202,11 +205,11 @@ class Trainer:
         for micro in batch.micro_batches:
             plan = self.memory.plan(micro.tree)
             with accumulating(self._module, last=micro is batch.micro_batches[-1]):
-                sums = self._module(micro.tree, micro.terms, nothing, plan, config.p_dropout, seed).losses
+                sums = self._module(micro.tree, micro.terms, (), plan, config.p_dropout, seed).losses
                 losses = sums * per_item * bool(len(micro.roll_outs))
                 (losses @ weights * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
             total += losses.detach()
-        return total
+        return total * (self.ranks.context.rank == 0)  # Each rank of a context group has the group's loss.
 
     def validate(self, data: RollOuts) -> dict[str, float]:
         with self._alone():

@@ -3,6 +3,7 @@
 Every path takes q [1, heads, queries, dim] with k and v [1, kv heads, tokens, dim], and returns q's shape.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from verifier.models.attention.cpu import blockwise_attention
 from verifier.models.attention.gpu import flash_takes, has_flash_kernel
 from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Attention
+from verifier.models.split import Heads, Split
 from verifier.models.tree import Tree
 from verifier.runtime.errors import UserError
 
@@ -91,16 +93,30 @@ def _tree_attention(
         k, v = tree.cache.update(module.layer_idx, k, v)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     window = sliding_window if sliding_window and sliding_window <= tree.positions.max() else None
-    if has_flash_kernel(q.device, q.dtype) and flash_takes(q.shape[-1]):
-        out = KERNELS[attention_kernel](q, k, v, tree, scale, dropout, window, s_aux)
-    elif q.device.type == "cpu" and not dropout:
-        out = blockwise_attention(q, k, v, tree, scale, window, s_aux)
-    else:
-        out = reference_attention(q, k, v, tree, scale, dropout, window, s_aux)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        if has_flash_kernel(q.device, q.dtype) and flash_takes(q.shape[-1]):
+            return KERNELS[attention_kernel](q, k, v, tree, scale, dropout, window, sinks)
+        if q.device.type == "cpu" and not dropout:
+            return blockwise_attention(q, k, v, tree, scale, window, sinks)
+        return reference_attention(q, k, v, tree, scale, dropout, window, sinks)
+
+    out = attend(q, k, v, s_aux) if tree.split.context.size == 1 else _by_heads(attend, q, k, v, s_aux, tree.split)
     if value_dim < q.shape[-1]:
         out = out[..., :value_dim]
     out = out.transpose(1, 2)
     return out if query_rows is None else out.new_zeros(shape).index_copy_(1, query_rows, out)
+
+
+def _by_heads(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, split: Split
+) -> Tensor:
+    """Takes and returns this rank's tokens. In between, it attends over the whole tree with this rank's heads."""
+    heads, rank = Heads.deal(q.shape[1], k.shape[1], split.context.size), split.context.rank
+    q = split.to_heads(q[0].transpose(0, 1), heads.queries)
+    k, v = (heads.grouped(split.to_heads(x[0].transpose(0, 1), heads.keys), rank) for x in (k, v))
+    out = attend(*(x.transpose(0, 1)[None] for x in (q, k, v)), None if sinks is None else sinks[heads.queries[rank]])
+    return split.to_tokens(out[0].transpose(0, 1), heads.queries).transpose(0, 1)[None]
 
 
 AttentionInterface.register(TREE_ATTENTION, _attention_once)

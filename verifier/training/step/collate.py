@@ -39,7 +39,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Collator:
-    """Assigns items to the ranks, and packs this rank's."""
+    """Assigns items to the ranks, and packs this rank's. The ranks of a context group get the same ones."""
 
     data: RollOuts
     objectives: Sequence[Objective]
@@ -56,8 +56,8 @@ class Collator:
     def rank_batches(self, items: np.ndarray) -> list[np.ndarray]:
         """The roll-outs of each of this rank's micro-batches. An empty one stands where the rank must join in idly."""
         roll_outs = self.data.selected[items].reshape(len(items), -1)
-        by_rank = assign(self.data, roll_outs, self.ranks.size, self.budget)
-        batches = [batch.ravel() for batch in by_rank[self.ranks.rank]]
+        by_rank = assign(self.data, roll_outs, self.ranks.data_size, self.budget)
+        batches = [batch.ravel() for batch in by_rank[self.ranks.data_rank]]
         passes = max(map(len, by_rank)) if self.in_step else 1
         return batches + [np.empty(0, np.int64)] * (passes - len(batches))
 

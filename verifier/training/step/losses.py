@@ -13,8 +13,10 @@ from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel, dropout_mask
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
 from verifier.objectives.regression import Regression
+from verifier.objectives.split_output import SplitOutput
 from verifier.runtime.errors import UserError
 from verifier.runtime.plugins import import_named
+from verifier.runtime.ranks import ContextGroup
 from verifier.training.config import TrainerConfig
 from verifier.training.step.model_setup import head_kind
 from verifier.training.step.recompute import RecomputePlan
@@ -45,40 +47,50 @@ class Result(NamedTuple):
     losses: Tensor
     """For each term, the sum over its items."""
     hidden: Tensor
+    """At the last token of each watched run."""
     logits: Tensor
-    """Both at the watched tokens."""
+    """At each watched token."""
 
 
 class LossModel(nn.Module):
     """What DDP and FSDP wrap, since a loss may use weights, and sharded weights exist only inside `forward`."""
 
-    def __init__(self, model: ValueModel) -> None:
+    def __init__(self, model: ValueModel, context: ContextGroup) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.context = model, context
 
     def forward(
         self,
         tree: Tree,
         terms: Sequence[Term],
-        watched: np.ndarray,
+        watched: Sequence[np.ndarray] = (),
         recompute: RecomputePlan | None = None,
         dropout: float = 0.0,
         seed: int = 0,
     ) -> Result:
+        """Every rank of a context group gets the same result, and its own tokens' part of the gradient."""
+        tree = tree.split_over(self.context)
+
         def head(read: np.ndarray, hidden: Tensor) -> Tensor:
             if dropout:
                 hidden = hidden * dropout_mask(tree, read, hidden.shape[1], dropout, seed)
             return self.model.head(hidden)
 
-        reads = [*(term.targets.read for term in terms), watched]
-        hidden = self.model.hidden_states(tree, np.concatenate(reads), recompute=recompute)
-        *parts, rest = hidden.split([len(read) for read in reads])
-        losses = [
-            item_losses(objective, Output(part, partial(head, targets.read)), targets.moved(tree.to_device)).sum()
-            for (objective, targets), part in zip(terms, parts, strict=True)
+        reads = [term.targets.read for term in terms]
+        if watched:
+            reads += [np.array([run[-1] for run in watched]), np.concatenate(watched)]
+        held = [read[tree.split.holds(read)] for read in reads]
+        hidden = self.model.hidden_states(tree, np.concatenate(held), recompute=recompute)
+        outputs = [
+            SplitOutput(part, partial(head, tokens), tree, read)
+            for part, tokens, read in zip(hidden.split([len(x) for x in held]), held, reads, strict=True)
         ]
-        summed = torch.stack([loss.double() for loss in losses]) if losses else torch.zeros(0)
-        return Result(summed, rest.detach(), self.model.head(rest).detach())
+        losses = [
+            item_losses(objective, output, targets.moved(tree.to_device)).sum().double()
+            for (objective, targets), output in zip(terms, outputs, strict=False)
+        ]
+        summed, nothing = torch.stack(losses) if losses else torch.zeros(0), torch.zeros(0)
+        return Result(summed, outputs[-2].hidden, outputs[-1].logits) if watched else Result(summed, nothing, nothing)
 
 
 def item_losses(objective: Objective, output: Output, targets: Targets) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.backbone import Backbone
 from verifier.models.exactness import check_length
 from verifier.models.heads import Head
 from verifier.models.io.folders import find_model
@@ -26,6 +27,7 @@ Config = TypeVar("Config", bound=TrainerConfig)
 def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     """`config`, checked against the model in `base`, with the defaults that depend on that."""
     check_length(load_config(base), config.max_length)
+    check_context_parallel(Backbone.of(load_config(base), config.max_length), config.context_parallel)
     own, kind = head_of(base), head_kind(config, base)
     kept = own if own and own.ours and own.kind == kind else None
     labels: Any = kept and kept.labels
@@ -43,6 +45,11 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     return replace(
         config, head=kind, num_labels=labels, lora_rank=config.lora_rank or (16 if config.use_dora else None)
     )
+
+
+def check_context_parallel(backbone: Backbone, ranks: int) -> None:
+    if fault := backbone.context_parallel_fault(ranks):
+        raise UserError(f"--context-parallel {ranks} cannot serve this backbone: {fault}")
 
 
 def head_kind(config: TrainerConfig, base: Path) -> Literal["mlp", "linear"]:

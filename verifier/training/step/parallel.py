@@ -1,4 +1,7 @@
-"""One model over several ranks: whole on each (DDP), or split among them (FSDP2). Both average gradients."""
+"""One model over several ranks: whole on each (DDP), or split among them (FSDP2).
+
+Both average gradients over all ranks, so those of a context group, which each hold a part, need nothing more.
+"""
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
@@ -29,7 +32,7 @@ def distribute(model: LossModel, sharding: str, ranks: Ranks, idle: MicroBatch) 
         )
     # DDP regroups its buckets after the first pass, which changes the order of its sums. With that pass
     # made here, a resumed run adds up exactly as an unbroken one does.
-    replica(idle.tree, idle.terms, idle.roll_outs).losses.sum().backward()
+    replica(idle.tree, idle.terms).losses.sum().backward()
     model.zero_grad()
     return replica
 

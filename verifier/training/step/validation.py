@@ -77,13 +77,13 @@ def _score(model: LossModel, collator: Collator) -> tuple[list[Scored], float]:
     total = 0.0
     for batch in prefetch(collator.micro_batch, collator.rank_batches(np.arange(len(collator.data)))):
         reads = [path[example.labelled] for example, path in zip(batch.examples, batch.paths, strict=True)]
-        losses, hidden, logits = model(batch.tree, batch.terms, np.concatenate(reads))
-        if len(batch.roll_outs):
+        losses, hidden, logits = model(batch.tree, batch.terms, reads)
+        if len(batch.roll_outs) and model.context.rank == 0:
             total += losses.sum().item()
             stops = np.cumsum([len(read) for read in reads])
             scores = np.split(log_odds(model.model.as_logits(logits)).float().cpu().numpy(), stops[:-1])
             step_labels = [example.labels if example.stepwise else None for example in batch.examples]
-            at_ends = (x[stops - 1].float().cpu().numpy() for x in (logits, hidden))
+            at_ends = (x.float().cpu().numpy() for x in (logits[stops - 1], hidden))
             scored += map(Scored, batch.roll_outs.tolist(), scores, step_labels, *at_ends)
     return scored, total
 
