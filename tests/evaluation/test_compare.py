@@ -1,12 +1,15 @@
 import json
+from itertools import combinations
 
 import numpy as np
 import pytest
 
 from tests import launch
 from tests.evaluation.test_evaluate import SCORED, Page, flat
+from tests.evaluation.test_metrics import pairwise_auroc
 from tests.makers import write_jsonl
 from verifier.evaluate import EvaluateConfig, evaluate, main
+from verifier.evaluation.comparison import verdict
 from verifier.runtime.errors import UserError
 
 
@@ -17,10 +20,6 @@ def compare(tmp_path):
         return evaluate(EvaluateConfig(data_path=paths[0], compare=tuple(paths[1:]), output_dir=tmp_path, **flags))
 
     return run
-
-
-def pairwise_auroc(scores, labels):
-    return (np.sign(scores[labels == 1][:, None] - scores[labels == 0]).mean() + 1) / 2
 
 
 def test_paired_intervals_equal_a_plain_bootstrap_and_see_what_unpaired_ones_miss(compare):
@@ -52,13 +51,48 @@ def test_paired_intervals_equal_a_plain_bootstrap_and_see_what_unpaired_ones_mis
         assert metric["intervals"][1][0] > 0
 
 
+@pytest.mark.parametrize(("problems", "expected"), [(3, "unclear"), (12, "better")])
+def test_winning_on_each_of_a_few_problems_is_not_yet_better(compare, problems, expected):
+    rows = [{"prompt": f"q{i}", "completions": ["a", "b"], "labels": [1, 0]} for i in range(problems)]
+    found = compare(*([row | {"value": value} for row in rows] for value in ([0, 1], [1, 0])))["comparison"]
+    assert {verdict(x, 1) for x in (found["auroc_within"], found["auroc_last"], found["best_of_n"][2])} == {expected}
+
+
+def test_fractional_labels_are_used_as_they_are_on_every_side(compare, tmp_path):
+    rng = np.random.default_rng(0)
+    labels = rng.permuted(np.tile([0, 0.1, 0.1, 0.3, 0.45], (12, 1)), axis=1) * rng.integers(1, 3, (12, 1))
+    sides = (labels + rng.random((2, 12, 5))).round(1) / 2
+    rows = [{"prompt": f"q{i}", "completions": list("abcde"), "labels": y} for i, y in enumerate(labels.tolist())]
+    summary = compare(*([row | {"value": v} for row, v in zip(rows, x.tolist(), strict=True)] for x in sides))
+
+    def best_of_3(scores):
+        subsets = [
+            (v[list(s)], y[list(s)]) for v, y in zip(scores, labels, strict=True) for s in combinations(range(5), 3)
+        ]
+        return np.mean([y[v == v.max()].mean() for v, y in subsets])
+
+    found = summary["comparison"]
+    within = [np.mean(list(map(pairwise_auroc, x, labels))) for x in sides]
+    assert found["auroc_within"]["values"] == pytest.approx(within)
+    assert found["auroc_last"]["values"] == pytest.approx([pairwise_auroc(x, labels) for x in sides])
+    assert found["best_of_n"][3]["values"] == pytest.approx(list(map(best_of_3, sides)))
+    assert [summary[name] for name in ("random_pick", "auroc_within", "mse_ratio")] == pytest.approx(
+        [labels.mean(), within[0], np.mean((labels - sides[0]) ** 2) / labels.var()]
+    )
+    assert [summary[name][3] for name in ("best_of_n", "pass_at_n")] == pytest.approx(
+        [best_of_3(sides[0]), best_of_3(labels)]
+    )
+    text = Page(tmp_path / "report.html").text
+    assert "labels are fractions" in text and "labelled 0.3" in text
+
+
 def test_another_order_layout_and_scale_change_no_rank_metric(compare, tmp_path):
     logits = [row | {"value": 30 * row["value"] - 12} for row in flat(SCORED)[::-1]]
     summary = compare(logits, SCORED)
     assert summary["comparison"]["auroc_within"]["values"] == [0.5, 0.5]
     assert summary["comparison"]["auroc_last"]["intervals"] == [None, [0, 0]]
     assert "majority" in summary and "weighted_majority" not in summary
-    assert not summary["calibration"] and not summary["last_token"]
+    assert not summary["calibration"] and not summary["last_token"] and summary["mse_ratio"] is None
     page = Page(tmp_path / "report.html")
     assert "not all from 0 to 1" in page.text and "Brier" not in page.text
     assert "<i>1.jsonl" in page.text and ("i", {}) not in page.tags

@@ -157,3 +157,11 @@ def test_votes_do_not_depend_on_the_order(evaluate):
         for text, label in replies[::step]
     ]
     assert evaluate(rows)[0]["majority"]["7"] == 1
+
+
+def test_a_file_that_a_spreadsheet_saved_again_is_read(tmp_path):
+    lines = ["PROMPT;COMPLETION;LABEL;VALUE;TURN_VALUES", "q;a;1;0,608;[0.608]", "q;b;0;0,25;[0.25]", "q;c;0;;"]
+    (tmp_path / "in.csv").write_text("\n".join(lines))
+    launch.command("evaluate", data_path=tmp_path / "in.csv", output_dir=tmp_path)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["last_token"]["brier"] == pytest.approx((0.392**2 + 0.25**2) / 2)

@@ -55,3 +55,12 @@ def test_a_vote_among_thousands_takes_little_memory():
 def test_the_interval_is_the_usual_one_for_a_share():
     estimate = selection.estimate([0.0, 1.0] * 200)
     assert estimate == pytest.approx((0.5, 0.5 - 0.049, 0.5 + 0.049, 400), abs=0.006)
+
+
+@pytest.mark.parametrize("problems", [1, 6, 40])
+def test_right_on_every_problem_has_the_exact_binomial_interval(problems):
+    from scipy.stats import binomtest
+
+    for right in (0, problems):
+        found = selection.estimate([right / problems] * problems)
+        assert (found.low, found.high) == pytest.approx(binomtest(right, problems).proportion_ci())

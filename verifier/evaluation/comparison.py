@@ -8,18 +8,19 @@ import numpy as np
 from verifier.evaluation import metrics, selection
 from verifier.evaluation.matching import Side
 from verifier.evaluation.outcomes import Outcomes
+from verifier.evaluation.pairs import Pairs
 from verifier.runtime.console import log, printable, show_table
 
 
 def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
     """`sides` are aligned, and `outcomes` holds the roll-outs that all of them have a value for."""
-    correct, problems = outcomes.correct, outcomes.problems
+    targets, problems = outcomes.targets, outcomes.problems
     scores = [side.values[outcomes.order] for side in sides]
     groups = metrics.by_problem(problems)
     best_of_n = {}
     for n in selection.sizes_to_try([len(group) for group in groups]):
         large = [group for group in groups if len(group) >= n]
-        best_of_n[n] = _paired([[selection.best_of_n(x[group], correct[group], n) for group in large] for x in scores])
+        best_of_n[n] = _paired([[selection.best_of_n(x[group], targets[group], n) for group in large] for x in scores])
 
     notes = []
     for side in sides:
@@ -31,8 +32,8 @@ def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
         notes.append("The process F1 is not compared, as its threshold depends on the scale.")
     return {
         "names": [side.name for side in sides],
-        "auroc_within": _paired([metrics.aurocs_within(x, correct, problems) for x in scores]),
-        "auroc_last": _pooled(scores, correct, problems),
+        "auroc_within": _paired([metrics.aurocs_within(x, targets, problems) for x in scores]),
+        "auroc_last": _pooled(scores, targets, problems),
         "best_of_n": best_of_n,
         "notes": notes,
     }
@@ -43,31 +44,34 @@ def _paired(per_problem: list[list[float]]) -> dict[str, Any] | None:
     table = np.array(per_problem)
     if not table.size:
         return None
-    estimates = [selection.estimate((row - table[0]).tolist()) for row in table]
+    estimates = [selection.estimate(gains.tolist(), _either_way(gains)) for gains in table - table[0]]
     return _metric(table.mean(1).round(12).tolist(), [(x.low, x.high) for x in estimates], table.shape[1])
 
 
-def _pooled(scores: list[np.ndarray], correct: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
+def _pooled(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
     """Pooled AUROC is no mean over problems, so each resample computes it again, with problems weighted by draws."""
-    aurocs = [auroc for x in scores if (auroc := metrics.auroc(x, correct)) is not None]
+    aurocs = [auroc for x in scores if (auroc := metrics.auroc(x, targets)) is not None]
     if not aurocs:
         return None
-    levels = [np.unique(x, return_inverse=True)[1] for x in scores]
+    sides = [Pairs(x, targets) for x in scores]
     count, rng = int(problems.max()) + 1, np.random.default_rng(0)
-    resamples: list[list[float]] = []
+    resamples: list[list[float | None]] = []
     while len(resamples) < selection.RESAMPLES:
-        weights = np.bincount(rng.integers(count, size=count), minlength=count)[problems]
-        positive, negative = weights * correct, weights * ~correct
-        if positive.any() and negative.any():
-            resamples.append([_weighted_auroc(level, positive, negative) for level in levels])
-    table = np.array(resamples)
-    return _metric(aurocs, np.quantile(table - table[:, :1], [0.025, 0.975], axis=0).T.tolist(), count)
+        draws = np.bincount(rng.integers(count, size=count), minlength=count)[problems]
+        if None not in (resample := [pairs.auroc(draws) for pairs in sides]):
+            resamples.append(resample)
+    table = np.array(resamples).T
+    intervals = [
+        selection.interval(auroc - aurocs[0], gains, count, _either_way(gains))
+        for auroc, gains in zip(aurocs, table - table[0], strict=True)
+    ]
+    return _metric(aurocs, intervals, count)
 
 
-def _weighted_auroc(levels: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:
-    positives, negatives = np.bincount(levels, positive), np.bincount(levels, negative)
-    beaten = np.cumsum(negatives) - negatives / 2
-    return float((positives * beaten).sum() / (positives.sum() * negatives.sum()))
+def _either_way(gains: np.ndarray) -> tuple[float, float]:
+    """If neither side is better, the largest difference that was seen could as well have had the other sign."""
+    largest = float(np.abs(gains).max())
+    return -largest, largest
 
 
 def _metric(values: list[float], intervals: Sequence[Sequence[float]], problems: int) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Side:
     values: np.ndarray
     """NaN where there is none."""
     probabilities: bool
-    """All of its scores, those of tokens and steps too, are from 0 to 1."""
+    """All of its scores, those of tokens, steps and turns too, are from 0 to 1."""
     truncated: int
 
 
@@ -42,7 +42,7 @@ def read_side(name: str, roll_outs: Iterable[ScoredRollOut]) -> Side:
         label = _digest(item.gold) if item.label is None else _digest(float(item.label), item.first_error)
         entries.append(Entry(item.place, item.problem, content, label))
         values.append(math.nan if item.value is None else item.value)
-        for cell in (item.value, item.token_values, item.step_values):
+        for cell in (item.value, item.token_values, item.step_values, item.turn_values):
             scores = np.array(cell, float)  # None becomes NaN, which is in no range.
             probabilities = probabilities and not ((scores < 0) | (scores > 1)).any()
         truncated += item.truncated
@@ -77,7 +77,9 @@ def shared_roll_outs(roll_outs: Iterable[ScoredRollOut], sides: list[Side]) -> I
     lacking = np.isnan([side.values for side in sides]).sum(0) > 0
     for item, left_out in zip(roll_outs, lacking, strict=True):
         kept = replace(item, value=None) if left_out else item
-        yield kept if sides[0].probabilities else replace(kept, token_values=None, step_values=None, first_error=None)
+        if not sides[0].probabilities:
+            kept = replace(kept, token_values=None, step_values=None, turn_values=None, first_error=None)
+        yield kept
 
 
 def _by_problem_content(entries: list[Entry]) -> list[int]:

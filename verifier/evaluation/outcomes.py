@@ -11,11 +11,13 @@ import numpy as np
 from verifier.data.labels import UNFINISHED, success
 from verifier.evaluation.metrics import by_problem, logit
 from verifier.evaluation.scored_file import ScoredRollOut
+from verifier.evaluation.votes import marks_answer
 from verifier.grading import answers
 from verifier.grading.answer_groups import AnswerGroups
+from verifier.grading.grader_pool import Grader
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError
-from verifier.runtime.workers import Failure, Workers
+from verifier.runtime.workers import Failure
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Outcomes:
     labels: np.ndarray
     lengths: np.ndarray
     answers: np.ndarray
+    marked: np.ndarray
+    """It marks a final answer, or its problem has a gold one."""
     token_scores: list[np.ndarray] | None
     """At the tokens that the policy wrote."""
     length_unit: str
@@ -42,31 +46,24 @@ class Outcomes:
     def targets(self) -> np.ndarray:
         return success(self.labels)
 
-    @property
-    def correct(self) -> np.ndarray:
-        return self.targets >= 0.5
-
 
 def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -> Outcomes:
     counts: Counter[str] = Counter()
     problem_numbers: dict[object, int] = {}
-    entries, found, token_scores, units = [], [], [], set()
+    entries, found, token_scores, lengths = [], [], [], []
     errors: list[tuple[int | None, int | None]] = []
     numbered = enumerate(roll_outs)
-    with Workers(answers.TIME_LIMIT, answers.warm_up) as workers, progress(None, every=10) as report:
-        answer_groups = AnswerGroups(workers)
+    grader = Grader("math", answers.TIME_LIMIT)
+    with grader.workers, progress(None, every=10) as report:
+        answer_groups = AnswerGroups(grader.workers)
         while batch := list(islice(numbered, 512)):
-            kept = _labelled([(order, item) for order, item in batch if item.value is not None], workers, counts)
+            kept = _labelled([(order, item) for order, item in batch if item.value is not None], grader, counts)
             counts["without_value"] += sum(item.value is None for _, item in batch)
-            found += answer_groups.extract(
-                [item.text if item.finished and item.label != UNFINISHED else None for _, item in kept],
-                [item.opened for _, item in kept],
-            )
+            found += answer_groups.extract([_ballot(item) for _, item in kept], [item.opened for _, item in kept])
             for order, item in kept:
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
-                length, unit = item.length
-                entries.append((order, problem, item.value, item.label, length))
-                units.add(unit)
+                entries.append((order, problem, item.value, item.label, _has_marked_answer(item)))
+                lengths.append(item.lengths)
                 counts["truncated"] += item.truncated
                 if item.token_values is not None:
                     token_scores.append(logit(item.token_values[item.written]).astype(np.float32))
@@ -75,10 +72,11 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
             report(len(entries), f"read the answers of {len(entries):,} roll-outs")
         if not entries:
             raise UserError("there is no roll-out with both a value and a label to evaluate")
-        if len(units) > 1:
-            raise UserError("some rows have token_values and others have none: score them all the same way")
+        units = [unit for unit in ("tokens", "characters") if all(unit in known for known in lengths)]
+        if not units:
+            raise UserError("some rows are text and others token ids, so lengths do not compare: evaluate them apart")
 
-        orders, problems, values, labels, lengths = map(np.array, zip(*entries, strict=True))
+        orders, problems, values, labels, marked = map(np.array, zip(*entries, strict=True))
         groups, numbers = by_problem(problems), np.empty(len(entries), int)
         numbers[np.concatenate(groups)] = np.concatenate(
             answer_groups.number([[found[i] for i in own] for own in groups])
@@ -87,8 +85,29 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
     complete = token_scores if len(token_scores) == len(entries) else None
     first_errors = _comparable(errors, counts)
     return Outcomes(
-        orders, problems, values, labels, lengths, numbers, complete, units.pop(), counts, first_errors, step_threshold
+        order=orders,
+        problems=problems,
+        values=values,
+        labels=labels,
+        lengths=np.array([known[units[0]] for known in lengths]),
+        answers=numbers,
+        marked=marked,
+        token_scores=complete,
+        length_unit=units[0],
+        counts=counts,
+        first_errors=first_errors,
+        step_threshold=step_threshold,
     )
+
+
+def _has_marked_answer(item: ScoredRollOut) -> bool:
+    return item.gold is not None or marks_answer(item.text or "")
+
+
+def _ballot(item: ScoredRollOut) -> str | None:
+    """The text to read its answer from. A number that an agent merely mentions is no answer."""
+    abstains = not item.finished or item.label == UNFINISHED or (item.is_trace and not _has_marked_answer(item))
+    return None if abstains else item.text
 
 
 def _comparable(errors: list[tuple[int | None, int | None]], counts: Counter[str]) -> list[tuple[int, int]] | None:
@@ -101,14 +120,15 @@ def _comparable(errors: list[tuple[int | None, int | None]], counts: Counter[str
 
 
 def _labelled(
-    batch: list[tuple[int, ScoredRollOut]], workers: Workers, counts: Counter[str]
+    batch: list[tuple[int, ScoredRollOut]], grader: Grader, counts: Counter[str]
 ) -> list[tuple[int, ScoredRollOut]]:
     """Grade those with no label against the gold answer. Where grading fails, the roll-out is left out."""
     ungraded = {order: item for order, item in batch if item.label is None}
     for item in ungraded.values():
         if item.text is None:
             raise UserError(f"{item.place}: with no label, grading needs the completion's text")
-    grades = workers.map(answers.is_correct, [(item.text, item.gold, item.opened) for item in ungraded.values()])
+    replies = [(item.text if item.finished else None, item.gold) for item in ungraded.values()]
+    grades = grader.grade(replies, [item.opened for item in ungraded.values()])
     labelled = {order: item for order, item in batch if item.label is None or not math.isnan(item.label)}
     counts["without_label"] += len(batch) - len(labelled)
     for (order, item), grade in zip(ungraded.items(), grades, strict=True):
@@ -116,5 +136,5 @@ def _labelled(
         if isinstance(grade, Failure):
             del labelled[order]
         else:
-            labelled[order] = replace(item, label=float(grade) if item.finished else UNFINISHED)
+            labelled[order] = replace(item, label=float(grade))
     return list(labelled.items())

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
+from verifier.evaluation import audit_costs
 from verifier.evaluation.comparison import comparison_rows, difference, verdict
+from verifier.evaluation.examples import choose_examples
+from verifier.evaluation.excerpts import render_within_budget
 from verifier.evaluation.outcomes import Outcomes
-from verifier.evaluation.scored_file import ScoredRollOut, as_text
+from verifier.evaluation.printout import mse_ratio_warning, verdict_sentences
+from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.evaluation.summary import METHODS, with_interval
 from verifier.runtime.files import atomic
 
-MAX_EXAMPLES, MAX_SHOWN_LENGTH = 100, 200_000
 _COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))
 
 
@@ -46,9 +48,15 @@ def write_report(
     )
     environment.filters["figure"] = lambda figure: "-" if figure is None else f"{figure:.3f}"
     probabilities = bool(summary["calibration"])
+    examples = choose_examples(outcomes, roll_outs, probabilities)
+    ratio = summary["mse_ratio"]
     page = environment.get_template("report.html").generate(
         title=title,
         summary=summary,
+        verdict_sentences=verdict_sentences(summary),
+        warning=mse_ratio_warning(summary),
+        at_shares=[audit_costs.at_share(ratio, p) for p in audit_costs.AUDIT_SHARES if ratio is not None],
+        at_costs=[audit_costs.at_cost(ratio, cost) for cost in audit_costs.JUDGE_COSTS if ratio is not None],
         methods={name: text for name, text in METHODS.items() if name in summary},
         with_interval=with_interval,
         compared=comparison_rows(summary) if "comparison" in summary else None,
@@ -57,7 +65,8 @@ def write_report(
         selection=_selection_chart(summary),
         position=_position_chart(summary["by_position"]) if summary["by_position"] else None,
         calibration=_calibration_chart(summary["calibration"]) if probabilities else None,
-        examples=_examples(outcomes, roll_outs, probabilities),
+        examples=examples,
+        excerpts=render_within_budget(examples, environment.get_template("example.html")),
     )
     with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(page)
@@ -88,7 +97,7 @@ def _calibration_chart(bins: list[dict[str, float]]) -> Chart:
     radii = [1.5 + 6 * math.sqrt(b["count"] / max(other["count"] for other in bins)) for b in bins]
     lines = [
         Line("perfect", "#222", [(0, 0), (1, 1)], dashed=True),
-        Line("share correct", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins], radii=radii),
+        Line("mean label", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins], radii=radii),
     ]
     return Chart("value at the last token", [(i / 4, f"{i / 4:g}") for i in range(5)], (0, 1), lines)
 
@@ -98,45 +107,3 @@ def _y_range(lines: list[Line]) -> tuple[float, float]:
     heights = [y for line in lines for _, y in [*line.points, *line.band]]
     low = min(math.floor(min(heights) * 5), 4)
     return low / 5, max(math.ceil(max(heights) * 5), low + 1) / 5
-
-
-def _examples(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut], probabilities: bool) -> list[dict[str, Any]]:
-    """The roll-outs whose values are furthest from their outcomes, as many as a browser shows with ease."""
-    values = outcomes.values
-    if not probabilities:
-        values = np.searchsorted(np.sort(values), values) / len(values)
-    worst = np.argsort(-np.abs(values - outcomes.targets), kind="stable")[:MAX_EXAMPLES]
-    labels = dict(zip(outcomes.order[worst].tolist(), outcomes.labels[worst].tolist(), strict=True))
-    found = {order: item for order, item in enumerate(roll_outs) if order in labels}
-    items = [found[order] for order in labels]
-    sizes = [len(as_text(item.completion) if item.token_values is None else item.token_values) for item in items]
-    shown = items[: max(1, int(np.searchsorted(np.cumsum(sizes), MAX_SHOWN_LENGTH)))]
-    return [_example(item, label, outcomes.step_threshold) for item, label in zip(shown, labels.values(), strict=False)]
-
-
-def _example(item: ScoredRollOut, label: float, step_threshold: float) -> dict[str, Any]:
-    tokens, before_drop, drop = [], None, None
-    if item.token_values is not None and item.written is not None:
-        values, written = item.token_values, np.flatnonzero(item.written)
-        tokens = list(zip(item.token_texts or ["▮"] * len(values), values.tolist(), item.written, strict=True))
-        if len(written) > 1 and (changes := np.diff(values[written])).min() < 0:
-            before_drop, drop = written[changes.argmin() :][:2].tolist()
-    text, starts = as_text(item.completion), [0, *(end + len("\n\n") for end in item.step_ends)]
-    steps = zip(starts, item.step_ends, item.step_values or (), strict=False)
-    if item.token_texts and not tokens:
-        text = "".join(item.token_texts)
-    return {
-        "place": item.place.rpartition("/")[2],
-        "value": item.value,
-        "outcome": {0: "incorrect", 1: "correct", 2: "unfinished"}.get(label, f"labelled {label:g}"),  # type: ignore[call-overload]
-        "truncated": item.truncated,
-        "prompt": as_text(item.prompt),
-        "gold": item.gold,
-        "text": None if (tokens and item.token_texts) or item.step_values else text,
-        "steps": [(text[start:end], value) for start, end, value in steps],
-        "first_errors": {"labelled": item.first_error, "predicted": item.predicted_error(step_threshold)},
-        "tokens": tokens,
-        "has_unwritten": item.written is not None and not item.written.all(),
-        "before_drop": before_drop,
-        "drop": drop,
-    }

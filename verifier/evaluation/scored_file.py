@@ -1,6 +1,7 @@
 """A scored file, read one roll-out at a time."""
 
 import math
+import re
 import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,10 +20,13 @@ from verifier.data.rows.layouts import Group, check_parallel, read_group, read_l
 from verifier.data.rows.messages import Content
 from verifier.data.transcript import Transcript
 from verifier.evaluation.first_errors import NO_ERROR, as_first_error, first_under
+from verifier.evaluation.turns import count_turns, is_reply, runs, written_characters
 from verifier.grading.graders import check_gold
 from verifier.runtime.errors import UserError, located
 
-_SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values")
+_SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values", "turn_values")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class ScoredRollOut:
     step_ends: tuple[int, ...]
     step_values: list[float | None] | None
     """None for a step that was truncated away."""
+    turn_values: list[float | None] | None
+    """Likewise, for each reply of the policy."""
     first_error: int | None
     """As labelled. None if that is not known."""
 
@@ -65,7 +71,13 @@ class ScoredRollOut:
             )
         if isinstance(self.completion, str):
             return self.completion
-        return next((m["content"] for m in reversed(self.completion) if m["role"] == "assistant"), "")
+        return next((m["content"] for m in reversed(self.completion) if is_reply(m)), "")
+
+    @property
+    def is_trace(self) -> bool:
+        """The policy replied several times, or called a tool."""
+        calls = isinstance(self.completion, list) and any(message.get("tool_calls") for message in self.completion)
+        return calls or count_turns(self.completion, self.transcript.mask) > 1
 
     @property
     def opened(self) -> bool:
@@ -79,19 +91,16 @@ class ScoredRollOut:
         return isinstance(self.prompt, str) and opens_reasoning(self.prompt)
 
     @property
-    def length(self) -> tuple[int, str]:
-        """Of what the policy wrote."""
-        if self.written is not None:
-            return int(self.written.sum()), "tokens"
-        if isinstance(self.completion, list):
-            return len(as_text([m for m in self.completion if m["role"] == "assistant"])), "characters"
-        return len(self.completion), "characters"
-
-
-def as_text(content: Content) -> str:
-    if isinstance(content, np.ndarray):
-        return f"({len(content):,} token ids)"
-    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+    def lengths(self) -> dict[str, int]:
+        """Of all that the policy wrote, in each unit in which that is known. Token values cover only what was kept."""
+        if isinstance(self.completion, np.ndarray):
+            mask = self.transcript.mask
+            lengths = {"tokens": len(self.completion) if mask is None else int(mask.sum())}
+        else:
+            lengths = {"characters": written_characters(self.completion)}
+        if self.written is not None and not self.truncated:
+            lengths["tokens"] = int(self.written.sum())
+        return lengths
 
 
 def read_scored(
@@ -116,7 +125,7 @@ def _labels(
     """Each roll-out's outcome and first error. With no labels, the first error or the gold answer gives the outcome."""
     label_key = columns.require("label", row) if columns.label_key else columns.find("label", row)
     if first_error_key:
-        if not (error_key := Columns(label_key=first_error_key).find("label", row)):
+        if not (error_key := _find(first_error_key, row)):
             raise UserError(f"--first-error-key {first_error_key} is not among the columns {', '.join(map(repr, row))}")
         errors = _first_errors(row, error_key, group)
         if label_key in (None, error_key):
@@ -160,6 +169,11 @@ def _first_errors(row: Row, key: str, group: Group) -> list[int | None]:
         ]
 
 
+def _find(name: str, row: Row) -> str | None:
+    """By the rule that finds every other column."""
+    return Columns(label_key=name).find("label", row)
+
+
 def _is_null(cell: Any) -> bool:
     return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
 
@@ -173,21 +187,32 @@ def _read_row(
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
     labels = _labels(row, group, columns, first_error_key)
     for name in ("value", "step_values") if first_error_key and not any_scale else ("value",):
-        if name not in row:
+        if not _find(name, row):
             raise UserError(
                 f"no {name!r} among the columns {', '.join(map(repr, row))}: pass --model-path to score them"
             )
 
     def cells(name: str) -> list[Any]:
-        cell = row.get(name)
+        cell = row[key] if (key := _find(name, row)) else None
+        if isinstance(cell, str):  # as a spreadsheet saves it
+            cell = spelt_list(cell) or cell.strip() or None
         found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]
         check_parallel(name, found, count)
         return found
 
     shown = isinstance(row.get("prompt"), str)  # Collected rows have the text beside the ids.
     after_roll_in = len({len(roll_in) for roll_in in group.prompts}) > 1
-    return [
-        ScoredRollOut(
+    roll_outs = []
+    for item, (label, first_error), value, truncated, values, texts, mask, steps, turns in zip(
+        group.transcripts, labels, *map(cells, _SCORES), strict=True
+    ):
+        truncated = str(truncated).lower() == "true"
+        token_values = None if values is None else _scores(values, "token_values", any_scale)
+        written = _written(item, values, mask, truncated)
+        turn_count = count_turns(item.completion, item.mask)
+        if turns is None and token_values is not None and written is not None and not truncated:
+            turns = _at_ends_of_runs(token_values, written, turn_count)
+        roll_out = ScoredRollOut(
             place,
             place if group.pair else group.problem or place,
             transcript=item,
@@ -198,21 +223,20 @@ def _read_row(
             label=label,
             gold=row[answer_key] if answer_key else None,
             value=None if value is None else _scores([value], "value", any_scale).item(),
-            truncated=str(truncated).lower() == "true",
-            token_values=None if values is None else _scores(values, "token_values", any_scale),
+            truncated=truncated,
+            token_values=token_values,
             token_texts=texts if values and texts and len(texts) == len(values) else None,
-            written=_written(item, values, mask),
+            written=written,
             step_ends=item.step_ends,
-            step_values=_step_values(steps, len(item.step_ends), any_scale) if columns.steps else None,
+            step_values=_one_for_each("step", steps, len(item.step_ends), any_scale) if columns.steps else None,
+            turn_values=_one_for_each("turn", turns, turn_count, any_scale) if turn_count else None,
             first_error=first_error,
         )
-        for item, (label, first_error), value, truncated, values, texts, mask, steps in zip(
-            group.transcripts, labels, *map(cells, _SCORES), strict=True
-        )
-    ]
+        roll_outs.append(roll_out)
+    return roll_outs
 
 
-def _written(item: Transcript, token_values: Any, token_mask: Any) -> np.ndarray | None:
+def _written(item: Transcript, token_values: Any, token_mask: Any, truncated: bool) -> np.ndarray | None:
     if token_values is not None:
         count = len(token_values)
     elif isinstance(item.completion, np.ndarray):
@@ -220,21 +244,34 @@ def _written(item: Transcript, token_values: Any, token_mask: Any) -> np.ndarray
     else:
         return None
     if token_mask is None:
-        token_mask = [1] * count if item.mask is None else item.mask[:count].tolist()
+        token_mask = [1] * count if item.mask is None or truncated else item.mask[:count].tolist()
     if not isinstance(token_mask, list) or len(token_mask) != count or any(x not in (0, 1) for x in token_mask):
         raise UserError(f"a roll-out has {count} token values, and its token_mask must have a 0 or a 1 for each")
     return np.array(token_mask, bool)
 
 
-def _step_values(cell: Any, steps: int, any_scale: bool) -> list[float | None] | None:
+def _at_ends_of_runs(token_values: np.ndarray, written: np.ndarray, turns: int) -> list[float] | None:
+    """The turns' values, if each run of the policy's tokens is one turn."""
+    last_tokens = [stop - 1 for _, stop in runs(written)]
+    return token_values[last_tokens].tolist() if len(last_tokens) == turns else None
+
+
+def _one_for_each(part: str, cell: Any, count: int, any_scale: bool) -> list[float | None] | None:
     if cell is None:
         return None
-    if not isinstance(cell, list) or len(cell) != steps:
-        raise UserError(f"a solution has {steps} steps, and column 'step_values' must have an entry for each")
-    return [None if value is None else _scores([value], "step_values", any_scale).item() for value in cell]
+    name = f"{part}_values"
+    if not isinstance(cell, list) or len(cell) != count:
+        raise UserError(f"a roll-out has {count} {part}s, and column {name!r} must have an entry for each")
+    known = [value for value in cell if value is not None]
+    values = iter(_scores(known, name, any_scale).tolist() if known else ())
+    return [None if value is None else next(values) for value in cell]
 
 
 def _scores(cell: Any, name: str, any_scale: bool) -> np.ndarray:
+    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str) and _DECIMAL_COMMA.fullmatch(cell[0]):
+        if any_scale and _THOUSANDS.fullmatch(cell[0]):
+            raise UserError(f"column {name!r} has {cell[0]!r}, which may hold a decimal comma or not: use a point")
+        cell = [cell[0].replace(",", ".")]
     try:
         values = np.array(cell, np.float64)
     except (TypeError, ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""The accuracy of choosing among N of one problem's roll-outs, averaged over the subsets of size N.
+"""The mean label of a choice among N of one problem's roll-outs, averaged over the subsets of size N.
 
 Ties are split evenly.
 """
@@ -27,19 +27,20 @@ class Estimate(NamedTuple):
     problems: int
 
 
-def best_of_n(scores: np.ndarray, correct: np.ndarray, n: int) -> float:
+def best_of_n(scores: np.ndarray, targets: np.ndarray, n: int) -> float:
     """Exact: a score is the subset's highest if the subset lies within those at or below it, and not below."""
     _, level, counts = np.unique(scores, return_inverse=True, return_counts=True)
     subsets = comb(len(scores), n)
     within = [comb(count, n) / subsets for count in [0, *np.cumsum(counts).tolist()]]
-    return float(np.diff(within) @ (np.bincount(level, correct) / counts))
+    return float(np.diff(within) @ (np.bincount(level, targets) / counts))
 
 
-def pass_at_n(correct: np.ndarray, n: int) -> float:
-    return 1 - comb(len(correct) - int(correct.sum()), n) / comb(len(correct), n)
+def pass_at_n(targets: np.ndarray, n: int) -> float:
+    """The subset's best label."""
+    return best_of_n(targets, targets, n)
 
 
-def vote(answers: np.ndarray, weights: np.ndarray, correct: np.ndarray, n: int) -> float:
+def vote(answers: np.ndarray, weights: np.ndarray, targets: np.ndarray, n: int) -> float:
     """The answer with the most weight wins. A roll-out with no answer abstains; if all do, one is picked at random."""
     names, ballots = np.unique(answers, return_inverse=True)
     accuracies = []
@@ -47,22 +48,32 @@ def vote(answers: np.ndarray, weights: np.ndarray, correct: np.ndarray, n: int) 
         cells = (ballots[members] + len(names) * np.arange(len(members))[:, None]).ravel()
         voters, tally, right = (  # [subsets, answers]
             np.bincount(cells, x, len(members) * len(names)).reshape(len(members), -1)[:, names != NO_ANSWER]
-            for x in (None, weights[members].ravel(), correct[members].ravel())
+            for x in (None, weights[members].ravel(), targets[members].ravel())
         )
         winners = (voters > 0) & (tally >= tally.max(1, keepdims=True, initial=0) * (1 - 1e-12))
         won = (winners * right / np.maximum(voters, 1)).sum(1) / np.maximum(winners.sum(1), 1)
-        accuracies.append(np.where(winners.any(1), won, correct[members].mean(1)))
+        accuracies.append(np.where(winners.any(1), won, targets[members].mean(1)))
     return float(np.concatenate(accuracies).mean())
 
 
-def estimate(per_problem: Sequence[float]) -> Estimate:
-    """The mean, with a 95% bootstrap interval over problems."""
+def estimate(per_problem: Sequence[float], bounds: tuple[float, float] = (0, 1)) -> Estimate:
+    """The mean, with a 95% interval over problems. `bounds` are the least and the most that a problem could give."""
     figures, counts = np.unique(np.round(per_problem, 6), return_counts=True)
     total = len(per_problem)
     means = np.random.default_rng(0).multinomial(total, counts / total, size=RESAMPLES) @ figures / total
     mean = round(float(np.mean(per_problem)), 12)
-    low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    return Estimate(mean, min(low, mean), max(high, mean), total)
+    return Estimate(mean, *interval(mean, means, total, bounds), total)
+
+
+def interval(mean: float, resampled: np.ndarray, problems: int, bounds: tuple[float, float]) -> tuple[float, float]:
+    """The bootstrap's 95% interval, widened for the kinds of problem that the sample may have missed.
+
+    A bootstrap draws only what was seen, so 6 of 6 would look certain. But a sample of n misses a kind of problem
+    that makes up q = 1 - 0.025^(1/n) of them one time in 40, and that kind may lie at either bound.
+    """
+    unseen = 1 - 0.025 ** (1 / problems)
+    ends = [*np.quantile(resampled, [0.025, 0.975]).tolist(), *(mean + unseen * (x - mean) for x in bounds)]
+    return min(mean, *ends), max(mean, *ends)
 
 
 def usual_size(group_sizes: Sequence[int]) -> int:

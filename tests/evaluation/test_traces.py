@@ -1,0 +1,97 @@
+"""Agents' traces in `evaluate`: their turns in the report, their length, and no votes without answers."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.evaluation.test_evaluate import evaluate  # noqa: F401
+from verifier.evaluation import excerpts
+
+# ruff: noqa: F811
+CALL = {"function": {"name": "sh", "arguments": {"cmd": "rm <b>"}}}
+CHAT = [
+    {"role": "user", "content": "task"},
+    {"role": "assistant", "content": "", "reasoning_content": "hmm", "tool_calls": [CALL]},
+    {"role": "tool", "content": "<script>\n" * 100},
+    {"role": "assistant", "content": "given", "weight": 0},
+    {"role": "assistant", "content": "lost"},
+    {"role": "user", "content": "and?"},
+    {"role": "assistant", "content": "oops"},
+    {"role": "user", "content": "well?"},
+    {"role": "assistant", "content": "I changed 3 files."},
+    {"role": "user", "content": "bye"},
+]
+TRACE = {"messages": CHAT, "label": 0, "value": 0.3, "turn_values": [0.9, None, 0.2, 0.3]}
+
+
+def turn_buttons(page):
+    return [attributes for _, attributes in page.tags if attributes.get("type") == "radio"]
+
+
+def test_a_trace_is_charted_and_each_turn_holds_what_led_to_its_value(evaluate):
+    summary, page = evaluate([TRACE])
+    turns = re.split(r"Turn \d: ", page.text)[1:]
+    assert turns[0] == '0.900reasoninghmmcallsh({"cmd": "rm <b>"})'
+    assert turns[1].startswith("not scoredtool") and turns[1].endswith("<script>\nassistantgivenassistantlost")
+    assert turns[2] == "0.200 largest dropuserand?assistantoops"
+    assert turns[3].strip().endswith("I changed 3 files.userbye")
+    assert ["checked" in button for button in turn_buttons(page)] == [False, False, True, False]
+    assert [a["d"] for tag, a in page.tags if tag == "path"] == ["M0 10l0 0M2 80l0 0 1-10", "M0 10l0 0 2 70"]
+    assert page.tags.count(("details", {"class": "text input"})) == 1
+    assert "script" not in dict(page.tags) and "majority" not in summary
+
+
+def test_turn_values_that_do_not_fit_the_turns_are_refused(evaluate, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        evaluate([TRACE | {"turn_values": [0.5] * 5}])
+    assert "row 1: a roll-out has 4 turns" in capsys.readouterr().err
+
+
+def test_length_counts_all_that_the_policy_wrote_even_where_scoring_cut_it(evaluate):
+    def row(label, arguments, given):
+        call = {"function": {"name": "sh", "arguments": arguments}}
+        replies = [{"role": "assistant", "content": given, "weight": 0}, CHAT[1] | {"tool_calls": [call]}, CHAT[2]]
+        return {"messages": [CHAT[0], *replies], "label": label, "value": 0.5, "token_values": [0.5], "truncated": True}
+
+    length = evaluate([row(1, "x" * 50, "a"), row(0, "x", "a" * 500)])[0]["length"]
+    assert (length["unit"], length["prefers"], length["auroc_within"]) == ("characters", "longer", 1)
+
+
+@pytest.mark.parametrize(
+    ("replies", "as_trace", "votes"),
+    [
+        ([f"$ wc -l\nso {n} lines" for n in (7, 8, 9, 8)], False, False),
+        ([f"She has {n} left." for n in (7, 7, 9, 8)], False, True),
+        ([f"So \\boxed{{{n}}}" for n in (7, 7, 9, 8)], True, True),
+    ],
+)
+def test_votes_need_answers_and_not_just_numbers(evaluate, replies, as_trace, votes):
+    completions = [[*CHAT[1:3], {"role": "assistant", "content": text}] if as_trace else text for text in replies]
+    summary, _ = evaluate([{"prompt": "q", "completions": completions, "labels": [1, 1, 0, 0], "value": [0.5] * 4}])
+    assert summary.get("majority", {}).get("4") == (1 if votes else None)
+
+
+def many_turns(values):
+    turn = [{"role": "assistant", "content": "<" * 40}, {"role": "tool", "content": "é&" * 40}]
+    return {"messages": [CHAT[0], *turn * len(values)], "turn_values": values}
+
+
+def many_tokens(values):
+    values = np.repeat(values, 20).tolist()
+    return {"prompt": "<" * 50_000, "completion": "a", "token_values": values, "token_texts": ["<a>"] * len(values)}
+
+
+def many_steps(values):
+    return {"prompt": "q", "completion": ["<" * 100] * len(values), "step_values": values, "answer": "9" * 50_000}
+
+
+@pytest.mark.parametrize("make", [many_turns, many_tokens, many_steps])
+def test_a_report_keeps_to_its_size_and_keeps_each_largest_drop(evaluate, tmp_path, monkeypatch, make):
+    monkeypatch.setattr(excerpts, "MAX_BYTES", 60_000)
+    row = make([0.9] * 700 + [0.125] + [0.6] * 299) | {"label": 0, "value": 0.6}
+    _, page = evaluate([row] * 10, steps=make is many_steps)
+    assert 40_000 < (tmp_path / "report.html").stat().st_size < 80_000
+    marks = {many_turns: "Turn 701: 0.125 largest drop", many_tokens: "at token 14001", many_steps: "step 700: 0.125"}
+    assert page.text.count(marks[make]) == 10
+    assert sum(a.get("class") == "v2 drop" for _, a in page.tags) == (10 if make is many_tokens else 0)

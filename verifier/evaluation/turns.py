@@ -1,0 +1,87 @@
+"""A completion as turns. A turn is one reply of the policy, with all that came in since its previous reply."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from verifier.data.rows.messages import Content, Messages, reasoning_of
+
+
+class Block(NamedTuple):
+    """A message's reasoning, its content, or one of its calls."""
+
+    label: str
+    text: str
+    by_policy: bool
+
+
+def is_reply(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def blocks_of(content: Content, by_policy: bool) -> list[Block]:
+    """`by_policy` is false for a prompt, whose assistant messages are no replies."""
+    if isinstance(content, list):
+        return [block for message in content for block in _message_blocks(message, by_policy and is_reply(message))]
+    return [Block("", content if isinstance(content, str) else f"({len(content):,} token ids)", by_policy)]
+
+
+def written_characters(completion: str | Messages) -> int:
+    return sum(len(block.text) for block in blocks_of(completion, True) if block.by_policy)
+
+
+def runs(mask: np.ndarray) -> list[list[int]]:
+    """The start and the stop of each run of true."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def count_turns(completion: Content, mask: np.ndarray | None) -> int:
+    if isinstance(completion, list):
+        return sum(map(is_reply, completion))
+    return 1 if mask is None else len(runs(mask))
+
+
+def split_turns(completion: Content, mask: np.ndarray | None, token_texts: list[str] | None) -> list[list[Block]]:
+    """What follows the last reply joins the last turn. `token_texts`, if any, has a text for each token id."""
+    if isinstance(completion, list):
+        pieces = [(_message_blocks(message, is_reply(message)), is_reply(message)) for message in completion]
+    elif isinstance(completion, np.ndarray):
+        pieces = [([block], block.by_policy) for block in _token_blocks(completion, mask, token_texts)]
+    else:
+        pieces = [(blocks_of(completion, True), True)]
+    turns: list[list[Block]] = []
+    waiting: list[Block] = []
+    for blocks, ends_turn in pieces:
+        waiting += blocks
+        if ends_turn:
+            turns.append(waiting)
+            waiting = []
+    return [*turns[:-1], turns[-1] + waiting] if turns else [waiting]
+
+
+def _message_blocks(message: dict[str, Any], by_policy: bool) -> list[Block]:
+    role = message["role"]
+    blocks = [Block("reasoning", reasoning, by_policy)] if (reasoning := reasoning_of(message)) else []
+    calls = [Block("call", _call_text(call), by_policy) for call in message.get("tool_calls") or ()]
+    if message["content"] or not (blocks or calls):
+        blocks.append(Block(role, message["content"], by_policy))
+    return blocks + calls
+
+
+def _call_text(call: dict[str, Any]) -> str:
+    function = call.get("function") or call
+    arguments = function.get("arguments", "")
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    return f"{function['name']}({arguments})"
+
+
+def _token_blocks(ids: np.ndarray, mask: np.ndarray | None, token_texts: list[str] | None) -> list[Block]:
+    written = np.ones(len(ids), bool) if mask is None else mask
+    blocks = []
+    for start, stop in sorted(runs(written) + runs(~written)):
+        text = "".join(token_texts[start:stop]) if token_texts else f"({stop - start:,} token ids)"
+        label = "" if written.all() else "policy" if written[start] else "environment"
+        blocks.append(Block(label, text, bool(written[start])))
+    return blocks
