@@ -60,11 +60,12 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.rows.layouts import say_how_lists_are_read
     from verifier.data.rows.preflight import preflight
     from verifier.evaluation.comparison import compare, show_comparison
+    from verifier.evaluation.labelled_rows import check_outcomes
     from verifier.evaluation.matching import aligned, read_side, shared_roll_outs
     from verifier.evaluation.outcomes import gather_outcomes
     from verifier.evaluation.printout import show_summary
     from verifier.evaluation.report import write_report
-    from verifier.evaluation.scored_file import ScoredRollOut, check_outcomes, read_scored
+    from verifier.evaluation.scored_file import ScoredRollOut, read_scored
     from verifier.evaluation.summary import summarize
 
     def read(path: str) -> Iterator[ScoredRollOut]:

@@ -120,6 +120,14 @@ def test_a_file_that_cannot_be_evaluated_is_refused(evaluate, capsys, row, messa
     assert message in capsys.readouterr().err
 
 
+def test_among_fractions_only_the_word_means_unfinished(evaluate, capsys):
+    rows = [{"prompt": "q", "completion": "a", "value": 0.5, "label": label} for label in (2, "unfinished", 0.5)]
+    assert evaluate(rows[1:])[0]["random_pick"] == 0.25
+    with pytest.raises(SystemExit, match="2"):
+        evaluate(rows)
+    assert "row 1: a label is 2, and others are fractions" in capsys.readouterr().err
+
+
 def test_a_call_that_hangs_raises_or_crashes_fails_alone():
     with Workers(1.0, time.time) as workers:
         assert workers.map(time.sleep, [(60,), (0,)]) == [Failure("no result in 1 s"), None]

@@ -72,6 +72,11 @@ def test_votes_need_answers_and_not_just_numbers(evaluate, replies, as_trace, vo
     assert summary.get("majority", {}).get("4") == (1 if votes else None)
 
 
+def test_a_number_that_ends_every_problem_is_no_answer(evaluate):
+    rows = [{"prompt": f"q{i // 3}", "completion": "$ ls\nexit code 0", "label": 1, "value": 0.5} for i in range(6)]
+    assert "do not behave like answers" in evaluate(rows)[1].text
+
+
 def many_turns(values):
     turn = [{"role": "assistant", "content": "<" * 40}, {"role": "tool", "content": "é&" * 40}]
     return {"messages": [CHAT[0], *turn * len(values)], "turn_values": values}

@@ -13,7 +13,7 @@ from verifier.evaluation.metrics import by_problem, logit
 from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.evaluation.votes import marks_answer
 from verifier.grading import answers
-from verifier.grading.answer_groups import AnswerGroups
+from verifier.grading.answer_groups import NO_ANSWER, AnswerGroups
 from verifier.grading.grader_pool import Grader
 from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError
@@ -77,10 +77,7 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
             raise UserError("some rows are text and others token ids, so lengths do not compare: evaluate them apart")
 
         orders, problems, values, labels, marked = map(np.array, zip(*entries, strict=True))
-        groups, numbers = by_problem(problems), np.empty(len(entries), int)
-        numbers[np.concatenate(groups)] = np.concatenate(
-            answer_groups.number([[found[i] for i in own] for own in groups])
-        )
+        numbers = _numbered(found, by_problem(problems), answer_groups)
     counts["answer_failures"] = answer_groups.failures
     complete = token_scores if len(token_scores) == len(entries) else None
     first_errors = _comparable(errors, counts)
@@ -98,6 +95,17 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
         first_errors=first_errors,
         step_threshold=step_threshold,
     )
+
+
+def _numbered(found: list[str | None], groups: list[np.ndarray], answer_groups: AnswerGroups) -> np.ndarray:
+    """Numbers that are equal where answers mean the same within a problem, or are written alike across problems."""
+    numbers = np.full(len(found), NO_ANSWER)
+    known: dict[str | None, int] = {}
+    for members, meanings in zip(groups, answer_groups.number([[found[i] for i in x] for x in groups]), strict=True):
+        for meaning in set(meanings.tolist()) - {NO_ANSWER}:
+            alike = members[meanings == meaning]
+            numbers[alike] = known.setdefault(found[alike[0]], len(known))
+    return numbers
 
 
 def _has_marked_answer(item: ScoredRollOut) -> bool:

@@ -1,10 +1,9 @@
 """A scored file, read one roll-out at a time."""
 
-import math
 import re
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,14 @@ from verifier.data.columns import Columns
 from verifier.data.io.csv_file import spelt_list
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
-from verifier.data.labels import success
 from verifier.data.limits import check_size
 from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
-from verifier.data.rows.layouts import Group, check_parallel, read_group, read_labelled
+from verifier.data.rows.layouts import Group, check_parallel
 from verifier.data.rows.messages import Content
 from verifier.data.transcript import Transcript
-from verifier.evaluation.first_errors import NO_ERROR, as_first_error, first_under
+from verifier.evaluation.first_errors import first_under
+from verifier.evaluation.labelled_rows import Labels, find_column, labelled_rows
 from verifier.evaluation.turns import count_turns, is_reply, runs, written_characters
-from verifier.grading.graders import check_gold
 from verifier.runtime.errors import UserError, located
 
 _SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values", "turn_values")
@@ -106,94 +104,26 @@ class ScoredRollOut:
 def read_scored(
     source: Source, columns: Columns, first_error_key: str | None, any_scale: bool = False
 ) -> Iterator[ScoredRollOut]:
-    for place, row in source.rows(columns):
+    for place, row, group, labels in labelled_rows(source, columns, first_error_key):
         with located(place):
-            roll_outs = _read_row(place, row, columns, first_error_key, any_scale)
+            roll_outs = _read_row(place, row, group, labels, columns, first_error_key, any_scale)
         yield from roll_outs
 
 
-def check_outcomes(source: Source, columns: Columns, first_error_key: str | None) -> None:
-    """Find faults in the labels before any time is spent on scoring."""
-    for place, row in source.rows(columns):
-        with located(place):
-            _labels(row, read_group(row, columns), columns, first_error_key)
-
-
-def _labels(
-    row: Row, group: Group, columns: Columns, first_error_key: str | None
-) -> list[tuple[float | None, int | None]]:
-    """Each roll-out's outcome and first error. With no labels, the first error or the gold answer gives the outcome."""
-    label_key = columns.require("label", row) if columns.label_key else columns.find("label", row)
-    if first_error_key:
-        if not (error_key := _find(first_error_key, row)):
-            raise UserError(f"--first-error-key {first_error_key} is not among the columns {', '.join(map(repr, row))}")
-        errors = _first_errors(row, error_key, group)
-        if label_key in (None, error_key):
-            return [(math.nan if error is None else float(error == NO_ERROR), error) for error in errors]
-        return [(item.label, error) for item, error in zip(_labelled(row, group, columns), errors, strict=True)]
-    if not label_key and not group.pair and (answer_key := columns.find("answer", row)):
-        check_gold(row[answer_key])
-        return [(None, None)] * len(group.transcripts)
-    return [
-        (item.label, first_under(success(np.array(item.step_labels)), 0.5) if item.step_labels else None)
-        for item in _labelled(row, group, columns)
-    ]
-
-
-def _labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:
-    """`read_labelled`, except that a null leaves the label NaN."""
-    if group.pair:
-        return read_labelled(row, group, columns)
-    cell = row[key := columns.require("label", row)]
-    if _is_null(cell) or (group.flat and isinstance(cell, list) and cell and all(map(_is_null, cell))):
-        return group.transcripts
-    if group.flat or not isinstance(cell, list):
-        return read_labelled(row, group, columns)
-    check_parallel(key, cell, len(group.transcripts))
-    return [
-        _labelled({key: given}, replace(group, transcripts=[item], flat=True), columns)[0]
-        for item, given in zip(group.transcripts, cell, strict=True)
-    ]
-
-
-def _first_errors(row: Row, key: str, group: Group) -> list[int | None]:
-    cell = (spelt_list(row[key]) or row[key]) if isinstance(row[key], str) else row[key]
-    if _is_null(cell):
-        return [None] * len(group.transcripts)
-    cells = cell if isinstance(cell, list) else [cell]
-    check_parallel(key, cells, len(group.transcripts))
-    with located(f"column {key!r}"):
-        return [
-            None if _is_null(given) else as_first_error(given, len(item.step_ends))
-            for item, given in zip(group.transcripts, cells, strict=True)
-        ]
-
-
-def _find(name: str, row: Row) -> str | None:
-    """By the rule that finds every other column."""
-    return Columns(label_key=name).find("label", row)
-
-
-def _is_null(cell: Any) -> bool:
-    return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
-
-
 def _read_row(
-    place: str, row: Row, columns: Columns, first_error_key: str | None, any_scale: bool
+    place: str, row: Row, group: Group, labels: Labels, columns: Columns, first_error_key: str | None, any_scale: bool
 ) -> list[ScoredRollOut]:
-    group = read_group(row, columns)
     count = len(group.completions)
     check_size("", *group.completions)
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
-    labels = _labels(row, group, columns, first_error_key)
     for name in ("value", "step_values") if first_error_key and not any_scale else ("value",):
-        if not _find(name, row):
+        if not find_column(name, row):
             raise UserError(
                 f"no {name!r} among the columns {', '.join(map(repr, row))}: pass --model-path to score them"
             )
 
     def cells(name: str) -> list[Any]:
-        cell = row[key] if (key := _find(name, row)) else None
+        cell = row[key] if (key := find_column(name, row)) else None
         if isinstance(cell, str):  # as a spreadsheet saves it
             cell = spelt_list(cell) or cell.strip() or None
         found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]

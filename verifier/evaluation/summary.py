@@ -45,7 +45,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         "pass_at_n": lambda own, n: selection.pass_at_n(targets[own], n),
     }
     answers = outcomes.answers
-    if reason := why_no_votes(answers, outcomes.marked, targets, groups):
+    if reason := why_no_votes(answers, outcomes.marked, targets, problems):
         notes.append(f"The votes are left out: {reason}.")
     else:
         methods["majority"] = lambda own, n: selection.vote(answers[own], np.ones(len(own)), targets[own], n)

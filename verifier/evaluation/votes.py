@@ -1,6 +1,7 @@
 """Whether roll-outs have final answers to vote on. math-verify finds some number in almost any text."""
 
 import re
+from math import comb
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from verifier.grading.answer_groups import NO_ANSWER
 from verifier.grading.replies import stated_answer
 
 _MARKED = re.compile(r"\\boxed|(?i:\banswer[\s*]*(?:is\b|:))|(?m:^A: )|\A\s*\S+\s*\Z")
-_MIN_AGREEMENT = 0.8
+_MOST_PAIRS = 0.8
 
 
 def marks_answer(reply: str) -> bool:
@@ -16,23 +17,25 @@ def marks_answer(reply: str) -> bool:
     return bool(_MARKED.search(reply)) or stated_answer(reply) is not None
 
 
-def why_no_votes(answers: np.ndarray, marked: np.ndarray, targets: np.ndarray, groups: list[np.ndarray]) -> str | None:
+def why_no_votes(answers: np.ndarray, marked: np.ndarray, targets: np.ndarray, problems: np.ndarray) -> str | None:
+    """`answers` are numbers that are equal for equal answers."""
     answered = answers != NO_ANSWER
     if answered.mean() < 0.5:
         return f"{np.sum(~answered):,} of {len(answers):,} roll-outs have no final answer"
-    if marked.mean() < 0.5 and not _answers_explain_labels(answers, targets, [own[answered[own]] for own in groups]):
-        return "the roll-outs mark no final answer, and the numbers in them do not go with their labels"
+    if marked.mean() < 0.5 and not _behave_like_answers(answers[answered], targets[answered], problems[answered]):
+        return "the roll-outs mark no final answer, and the numbers in them do not behave like answers"
     return None
 
 
-def _answers_explain_labels(answers: np.ndarray, targets: np.ndarray, groups: list[np.ndarray]) -> bool:
-    """Within a problem, true answers are equal where both are correct, and have equal labels where they are equal."""
-    tested = agreeing = 0
-    for own in groups:
-        right = own[targets[own] == 1]
-        tested += _equal_pairs(answers[own]) + _equal_pairs(targets[right]) - _equal_pairs(answers[right])
-        agreeing += _equal_pairs(answers[own], targets[own])
-    return agreeing > _MIN_AGREEMENT * tested
+def _behave_like_answers(answers: np.ndarray, targets: np.ndarray, problems: np.ndarray) -> bool:
+    """Within a problem, correct answers are equal and equal answers are labelled alike. Across problems they differ."""
+    right = targets == 1
+    same_answer = _equal_pairs(problems, answers)
+    right_but_different = _equal_pairs(problems[right]) - _equal_pairs(problems[right], answers[right])
+    agreeing = _equal_pairs(problems, answers, targets)
+    across = comb(len(answers), 2) - _equal_pairs(problems)
+    differing = across - (_equal_pairs(answers) - same_answer)
+    return agreeing > _MOST_PAIRS * (same_answer + right_but_different) and differing >= _MOST_PAIRS * across
 
 
 def _equal_pairs(*columns: np.ndarray) -> int:
