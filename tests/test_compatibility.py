@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from tests import launch, makers
 from verifier import Scorer, cli
@@ -26,7 +27,12 @@ def parameters(path):
     found = importlib.import_module(module)
     for name in names.split("."):
         found = getattr(found, name)
-    return [str(p.replace(annotation=p.empty)) for p in inspect.signature(found).parameters.values()]
+    return [unnamed(str(p.replace(annotation=p.empty))) for p in inspect.signature(found).parameters.values()]
+
+
+def unnamed(parameter):
+    """No caller can tell what a function calls its other keywords."""
+    return "**" if parameter.startswith("**") else parameter
 
 
 def defaults(name, monkeypatch):
@@ -44,7 +50,7 @@ def test_the_python_api_keeps_its_arguments(path, bare_import):
     if "verl" in path:
         importlib.import_module("verl")
         bare_import("verl.experimental.reward_loop.reward_manager.base")
-    now, released = parameters(path), SURFACE["python"][path]
+    now, released = parameters(path), list(map(unnamed, SURFACE["python"][path]))
     assert now[: len(released)] == released
     assert all("=" in added or "*" in added for added in now[len(released) :])
 
@@ -113,8 +119,14 @@ def test_each_kind_of_run_of_5d08b6b_resumes_along_its_curve(tmp_path, monkeypat
         assert launch.column(Path(f"run_{name}"), key) == pytest.approx(curve, rel=1e-4), key
 
 
+@pytest.mark.filterwarnings("ignore:this model was trained only at")
 @pytest.mark.parametrize(("folder", "expected"), LATEST_EXPECTED["token_values"].items())
 def test_each_kind_of_checkpoint_of_5d08b6b_gives_the_values_that_it_gave(folder, expected):
+    if folder == "run_linear_outcome":  # It read these logits as values, and clamped those below 0.
+        logits = Scorer.from_pretrained(LATEST / folder).token_values(*LATEST_EXPECTED["probe"])
+        clamped = [torch.tensor(values).logit().clamp(0, 1).tolist() for values in logits]
+        assert clamped == [pytest.approx(values, abs=1e-5) for values in expected]
+        return
     found = Scorer.from_pretrained(LATEST / folder).token_values(*LATEST_EXPECTED["probe"])
     assert found == [pytest.approx(values, abs=1e-5) for values in expected]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from verifier.cli import run_command
 from verifier.data.columns import Columns
 from verifier.inference.config import ScorerConfig
 from verifier.runtime.console import log
-from verifier.runtime.errors import UserError, flag, located
+from verifier.runtime.errors import UserError, flag
 from verifier.runtime.files import write_json
 
 
@@ -57,7 +56,7 @@ def main(args: list[str] | None = None) -> None:
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.io.outputs import check_not_input
     from verifier.data.io.sources import choose_split, open_splits
-    from verifier.data.rows.layouts import say_how_lists_are_read
+    from verifier.data.rows.advice import advise
     from verifier.data.rows.preflight import preflight
     from verifier.evaluation.comparison import compare, show_comparison
     from verifier.evaluation.labelled_rows import check_outcomes
@@ -82,9 +81,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     for name in (name for name in config.compare if not _is_model(name)):
         check_not_input(name, summary_path, report, *to_score.values())
     config.output_dir.mkdir(parents=True, exist_ok=True)
-    for place, row in islice(source.rows(config), 1):
-        with located(place):
-            say_how_lists_are_read(row, config)
+    advise(source, config)
     # Files are read first, so that their faults show before any time is spent on scoring.
     files = {i: read_side(x, read(x)) for i, x in enumerate(names) if config.compare and i not in to_score}
     if to_score:

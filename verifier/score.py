@@ -22,6 +22,8 @@ class ScoreConfig(ScorerConfig, Columns):
     """Add each completion token's value and text too."""
     token_offsets: bool = False
     """Add where each token starts and stops in a text completion, in characters."""
+    turns: bool = False
+    """Add the value after each reply of the policy."""
 
 
 def main(args: list[str] | None = None) -> None:
@@ -37,7 +39,7 @@ def _score(config: ScoreConfig) -> None:
 
     with join_ranks() as ranks:
         paths = config.model_path, config.data_path, config.output_path
-        score_file(*paths, config, config, config.token_values, ranks, config.token_offsets)
+        score_file(*paths, config, config, config.token_values, ranks, config.token_offsets, config.turns)
 
 
 if __name__ == "__main__":

@@ -128,7 +128,13 @@ def test_a_header_of_unusual_names_is_found_under_a_title(tmp_path):
 
 
 def call(**arguments):
-    return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    return [
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": arguments}}],
+        }
+    ]
 
 
 @pytest.mark.parametrize("form", ["struct", "json", "disk"])

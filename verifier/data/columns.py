@@ -20,7 +20,9 @@ _USUAL_NAMES = {
     "question": ("prompt", "question", "problem"),  # the prompt, in a file of problems
     "answer": ("answer",),
     "finished": (),
-    "problem": (),
+    "problem": ("trial_of",),  # which the readers of harnesses' files add
+    "system": ("system",),
+    "pair_prompt": ("question", "instruction", "problem", "query"),
     "messages": ("messages",),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
@@ -43,9 +45,11 @@ class Columns:
     steps: bool = False
     """A list of texts is the steps of one solution, and not several roll-outs. A list of labels has one for each."""
     finished_key: str | None = None
-    """A column that is false where a text completion was cut off, which then gets no end-of-turn token."""
+    """A column that is false, or a finish reason such as length, where a reply was cut off and gets no end token."""
     problem_key: str | None = None
     """A column that is equal for the rows of one problem. By default the prompt decides."""
+    messages_key: str | None = None
+    """The column that holds a whole chat, in any dialect. By default `messages`, if there are no completions."""
 
     def find(self, role: str, names: Collection[str]) -> str | None:
         """Which of `names`, or of a row's keys, plays `role`. Case and outer spaces count only to tell two apart."""
@@ -69,10 +73,17 @@ class Columns:
 
     def content_keys(self, names: Collection[str]) -> dict[str, str]:
         """The columns that hold a row's text, by role. A completion column goes before a pair or a whole chat."""
+        if self.messages_key:
+            if self.prompt_key or self.completion_key:
+                raise UserError("--messages-key names the whole chat, so it takes no --prompt-key or --completion-key")
+            return {"messages": self.require("messages", names)}
         if not self.completion_key and not self.find("completion", names):
             found = {role: key for role in (*PAIR_ROLES, "messages") if (key := self.find(role, names))}
             if found.keys() >= {"chosen", "rejected"}:
-                return {role: found[role] for role in PAIR_ROLES if role in found}
+                prompt = found.get("prompt") or self.find("pair_prompt", names)
+                return {"chosen": found["chosen"], "rejected": found["rejected"]} | (
+                    {"prompt": prompt} if prompt else {}
+                )
             if "messages" in found:
                 return {"messages": found["messages"]}
         return {role: self.require(role, names) for role in ("prompt", "completion")}
@@ -83,7 +94,7 @@ class Columns:
 
 
 def is_usual_name(name: str) -> bool:
-    return any(_plain(name) in names for names in _USUAL_NAMES.values())
+    return any(_plain(name) in names for role, names in _USUAL_NAMES.items() if role not in ("system", "pair_prompt"))
 
 
 def _plain(name: str) -> str:

@@ -1,7 +1,6 @@
 """Whether a reply has ended: by its last token, or by what its server said. This needs neither torch nor numpy."""
 
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -33,13 +32,19 @@ class Endings:
             stops = [token.content for token in added if token.special]
         stops += [token.content for token in added if token.content in _STOPS]
         self._stops = tuple(filter(None, stops))
+        self._any_stop = re.compile("|".join(map(re.escape, self._stops)) or "(?!)")
 
     def has_stopped(self, text: str) -> bool:
         return text.rstrip().endswith(self._stops)
 
-    def ids_have_stopped(self, ids: Sequence[int]) -> bool:
+    def ids_have_stopped(self, ids: Any) -> bool:
         """RL stacks strip special tokens from a reply's text, so only its ids show this."""
         return any(self._backend.id_to_token(int(token)) in self._stops for token in ids[-1:])
+
+    def first_stop(self, text: str) -> int:
+        """Where the first stop token in `text` ends, or 0 if it has none."""
+        found = self._any_stop.search(text)
+        return found.end() if found else 0
 
     def without_stop(self, text: str) -> tuple[str, bool]:
         """The reply's text alone, and whether it has ended."""

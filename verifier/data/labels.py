@@ -1,6 +1,7 @@
 """The forms of a label, and what each means for the value."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,3 +32,36 @@ def as_label(value: Any) -> float:
 def success(labels: np.ndarray) -> np.ndarray:
     """What the value should be. Unfinished counts as failure."""
     return np.where(labels == UNFINISHED, 0, labels)
+
+
+def outcome_of_steps(labels: Sequence[float]) -> float:
+    """Correct if every step is. Fractions are estimates of how the solution will end, so of those the last counts."""
+    if any(label % 1 for label in labels):
+        return labels[-1]
+    return min(labels, key=lambda label: (label % UNFINISHED, label))
+
+
+class LabelScale:
+    """Watches one column. Beside fractions, the number 2 is a reward on another scale, and not `unfinished`."""
+
+    def __init__(self) -> None:
+        self._fraction: str | None = None
+        self._two: str | None = None
+
+    def check(self, cell: Any, place: str) -> None:
+        """`cell` is a row's label, or its lists of them, as the user wrote it."""
+        if isinstance(cell, list | tuple):
+            for label in cell:
+                self.check(label, place)
+            return
+        try:
+            number = float(cell)
+        except (TypeError, ValueError):
+            return
+        self._fraction = self._fraction or (f"{number:g} in {place}" if 0 < number < 1 else None)
+        self._two = self._two or (place if number == UNFINISHED else None)
+        if self._fraction and self._two:
+            raise UserError(
+                f"the labels hold fractions ({self._fraction}) and a 2 (in {self._two}), so they look like rewards on "
+                "another scale: bring them into 0 to 1, and write the word unfinished for a roll-out that was cut off"
+            )

@@ -32,3 +32,11 @@ def check_nesting(value: Any) -> None:
         if not (level := [item for items in nested for item in items if isinstance(item, dict | list)]):
             return
     raise UserError(TOO_DEEP)
+
+
+def check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text holds half a character, {text[error.start]!a}, at {error.start}") from None
+    return text

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from verifier.runtime.errors import UserError
 
+STEP_TOKEN = "<extra_0>"
+"""Where Qwen2.5-Math-PRM is read."""
+
 Items = Sequence[Any]
 """Each item is text, a list of messages or a list of token ids."""
 Finished = bool | Sequence[bool]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from verifier.data.rows.messages import Content, Messages, reasoning_of
+from verifier.data.rows.messages import Content, Messages
 
 
 class Block(NamedTuple):
@@ -62,7 +62,7 @@ def split_turns(completion: Content, mask: np.ndarray | None, token_texts: list[
 
 def _message_blocks(message: dict[str, Any], by_policy: bool) -> list[Block]:
     role = message["role"]
-    blocks = [Block("reasoning", reasoning, by_policy)] if (reasoning := reasoning_of(message)) else []
+    blocks = [Block("reasoning", reasoning, by_policy)] if (reasoning := message.get("reasoning_content")) else []
     calls = [Block("call", _call_text(call), by_policy) for call in message.get("tool_calls") or ()]
     if message["content"] or not (blocks or calls):
         blocks.append(Block(role, message["content"], by_policy))

@@ -17,6 +17,8 @@ class GenerationConfig:
     """A .jsonl or .parquet file, outside the input. A file that it replaces is set aside."""
     prompt_key: str | None = None
     """The column of prompts. By default `prompt`, `question` or `problem`."""
+    messages_key: str | None = None
+    """The column of whole chats. The prompt is all before the policy's first reply."""
     answer_key: str | None = None
     """The column of gold answers. By default `answer`."""
     max_problems: int | None = None
@@ -25,6 +27,8 @@ class GenerationConfig:
     """The policy's tokenizer, where it cannot be found from the model."""
     prompt_suffix: str | None = None
     """Added to each prompt's last user message, unless the prompt is rendered or ids. By default the model's."""
+    chat_template: str | None = None
+    """A Jinja file, or chatml, in place of the model's chat template."""
     chat_template_kwargs: str | None = None
     """The chat template's variables as JSON, such as '{"enable_thinking": false}'. By default the model's."""
     grader: str = "math"
@@ -55,7 +59,8 @@ class GenerationConfig:
         """The settings that shape a problem's result. The others may change when a job is continued."""
         free = {"output_path", "max_problems", "concurrency", "request_timeout", "grader_timeout", "cache_gib"}
         free |= {"policy", "roll_in_policies", "drop_all_failed"}  # A policy counts by its model, not its address.
-        free |= {"prompt_suffix", "chat_template_kwargs"}  # These count in the prompt format.
+        free |= {"prompt_suffix", "chat_template", "chat_template_kwargs"}  # These count in the prompt format.
+        free |= {"messages_key"}  # It counts in each problem's key.
         return {name: value for name, value in asdict(self).items() if name not in free}
 
 

@@ -13,11 +13,15 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
+from verifier.data.io.arrow import without_padding
+from verifier.data.io.readers import Row
 from verifier.data.io.sources import choose_split, open_splits
 from verifier.data.reasoning import opens_reasoning
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.chats import parsed_chat, prompt_of_chat, tools_in
+from verifier.data.rows.dialects.message import refuse_media
 from verifier.data.rows.layouts import template_option
-from verifier.data.rows.messages import as_content, refuse_media
+from verifier.data.rows.messages import as_content
 from verifier.generation.config import GenerationConfig
 from verifier.grading.graders import check_gold
 from verifier.runtime.console import progress
@@ -45,13 +49,12 @@ class Problem:
 
 def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool) -> list[Problem]:
     source = choose_split(open_splits(config.data_path), "train")
-    columns = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key)
+    columns = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key, messages_key=config.messages_key)
     problems: list[Problem] = []
     for number, (place, row) in enumerate(islice(source.rows(columns), config.max_problems)):
         with located(place):
             refuse_media(row)
-            key = columns.find("question", row) if not config.prompt_key else None
-            prompt = row[key or columns.require("prompt", row)]
+            prompt, own_tools = _prompt_of(row, columns)
             answer_key = (
                 columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
             )
@@ -61,7 +64,7 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
             tools, kwargs = (
-                template_option(row, columns, "tools", list),
+                template_option(row, columns, "tools", list) or own_tools,
                 template_option(row, columns, "template_kwargs", dict),
             )
             roll_in = prompt_format.render(as_content(prompt), np.empty(0, np.int32), True, tools, kwargs)[0]
@@ -76,6 +79,16 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems
+
+
+def _prompt_of(row: Row, columns: Columns) -> tuple[Any, Any]:
+    """The row's prompt, and the tools that its chat carries."""
+    if columns.messages_key:
+        chat = without_padding(parsed_chat(row[columns.content_keys(row)["messages"]]))
+        return prompt_of_chat(chat), tools_in(chat)
+    key = None if columns.prompt_key else columns.find("question", row)
+    prompt = row[key or columns.require("prompt", row)]
+    return prompt, tools_in(prompt)
 
 
 def work_through(

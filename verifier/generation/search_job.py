@@ -128,9 +128,12 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
         max_length=config.max_length,
         calibrated=config.calibrated,
         prompt_suffix=config.prompt_suffix,
+        chat_template=config.chat_template,
         chat_template_kwargs=config.chat_template_kwargs,
     )
     encoder, engine = load_on_every_rank(config.model_path, options, ranks, config.cache_gib)
+    if warning := encoder.record.warning("a search"):
+        log.warning("%s", warning)
     if (prompt_format := encoder.prompt_format) is None:
         raise UserError(f"{config.model_path} has no tokenizer: pass --tokenizer-path")
     problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=False))

@@ -19,14 +19,16 @@ from verifier.runtime.errors import UserError
 @dataclass(frozen=True)
 class Score:
     value: float
-    """At the last token, the probability of ending correct."""
+    """At the policy's last token, the probability of ending correct."""
     probabilities: tuple[float, ...]
     """Of incorrect, correct and unfinished; only the first two from a model with one label."""
     truncated: bool = False
     token_values: list[float] | None = None
     offsets: list[tuple[int, int]] | None = None
     """Each token's start and stop among the characters of a text completion."""
-    step_values: list[float] | None = None
+    step_values: list[float | None] | None = None
+    turn_values: list[float | None] | None = None
+    """One for each reply of the policy. In both lists, None stands for one that truncation has dropped."""
 
 
 class Extras(NamedTuple):
@@ -35,6 +37,7 @@ class Extras(NamedTuple):
     token_values: bool = False
     offsets: bool = False
     steps: bool = False
+    turns: bool = False
 
 
 class Scoring(ABC):
@@ -58,12 +61,13 @@ class Scoring(ABC):
         steps: bool = False,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        turns: bool = False,
     ) -> list[Score | None]:
         """All that is known of each completion. With `steps`, each is given as a list of steps."""
         transcripts = as_transcripts(
             prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
-        return self._details(transcripts, Extras(token_values, offsets, steps))
+        return self._details(transcripts, Extras(token_values, offsets, steps, turns))
 
     def score(
         self,
@@ -74,7 +78,7 @@ class Scoring(ABC):
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
     ) -> list[float | None]:
-        """Each completion's value at its last token."""
+        """Each completion's value, at the last token that the policy wrote."""
         scores = self.details(
             prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
@@ -107,6 +111,21 @@ class Scoring(ABC):
         scores = self.details(prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs)
         return pick("step_values", scores)
 
+    def turn_values(
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> list[list[float | None] | None]:
+        """The value after each reply of the policy, from one forward pass. The last is the completion's value."""
+        scores = self.details(
+            prompts, completions, finished=finished, turns=True, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("turn_values", scores)
+
     def probabilities(
         self,
         prompts: Items,
@@ -133,11 +152,12 @@ class Scoring(ABC):
         steps: bool = False,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        turns: bool = False,
     ) -> list[Score | None]:
         transcripts = as_transcripts(
             prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
-        extras = Extras(token_values, offsets, steps)
+        extras = Extras(token_values, offsets, steps, turns)
         return await asyncio.get_running_loop().run_in_executor(
             _threads(os.getpid()), self._details, transcripts, extras
         )
@@ -182,6 +202,20 @@ class Scoring(ABC):
             prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
         return pick("step_values", scores)
+
+    async def aturn_values(
+        self,
+        prompts: Items,
+        completions: Items,
+        *,
+        finished: Finished = True,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+    ) -> list[list[float | None] | None]:
+        scores = await self.adetails(
+            prompts, completions, finished=finished, turns=True, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
+        return pick("turn_values", scores)
 
     async def aprobabilities(
         self,

@@ -68,6 +68,8 @@ class Client(Scoring):
                 )
             raise UserError(f"counting from item {offset}: {error}" if offset else str(error)) from None
         try:
+            if "warning" in answer:
+                warnings.warn(str(answer["warning"]), stacklevel=1)  # From one place, Python shows it once.
             return _scores(answer, len(transcripts), extras)
         except (KeyError, TypeError, ValueError) as error:
             raise RunError(f"the answer is not a verifier server's: {str(answer)[:200]}") from error
@@ -135,13 +137,13 @@ def _body(transcripts: list[Transcript], extras: Extras) -> dict[str, Any]:
 
 def _scores(answer: Any, count: int, extras: Extras) -> list[Score | None]:
     columns = [answer[name] for name in ("values", "probabilities", "truncated")]
-    for name, wanted in zip(("token_values", "offsets", "step_values"), extras, strict=True):
+    for name, wanted in zip(("token_values", "offsets", "step_values", "turn_values"), extras, strict=True):
         columns.append(answer[name] if wanted else [None] * count)
     return [
         None
         if value is None
-        else Score(value, tuple(classes), cut, tokens, offsets and list(map(tuple, offsets)), steps)
-        for _, value, classes, cut, tokens, offsets, steps in zip(range(count), *columns, strict=True)
+        else Score(value, tuple(classes), cut, tokens, offsets and list(map(tuple, offsets)), steps, turns)
+        for _, value, classes, cut, tokens, offsets, steps, turns in zip(range(count), *columns, strict=True)
     ]
 
 

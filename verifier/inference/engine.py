@@ -12,21 +12,20 @@ from torch import Tensor
 
 from verifier.data.batching.packing import common_prefix, pack, prefix_order
 from verifier.data.example import Example
-from verifier.data.render.encoder import Encoder
-from verifier.data.render.prompt_format import RECORD_FILE, PromptFormat
-from verifier.data.render.reward_models import Reading
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
+from verifier.inference.encoder import Encoder
 from verifier.inference.prefix_cache import PrefixCache
 from verifier.models.attention.kernel_names import KernelName
 from verifier.models.backbone import default_length
 from verifier.models.exactness import check_length
 from verifier.models.io.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
-from verifier.models.io.storage import load_model
+from verifier.models.io.storage import load_model, record_of
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.models.values import log_odds, tempered
-from verifier.runtime.console import log, warn_once
+from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
 
@@ -85,14 +84,17 @@ class Engine:
     @torch.inference_mode()
     def _run_tree(self, items: list[Example], token_values: bool) -> list[Score]:
         packed = pack([item.ids for item in items], self.model.backbone.shares)
-        reads = [path[item.start if token_values else -1 :] for item, path in zip(items, packed.paths, strict=True)]
+        wanted = [_positions_read(item, token_values) for item in items]
+        reads = [path[positions] for positions, path in zip(wanted, packed.paths, strict=True)]
         if self.cache:
             logits = self.cache.logits(packed, np.concatenate(reads))
         else:
             tree = Tree(packed.tokens, packed.positions, packed.ends, self.device)
             logits = self.model(tree, np.concatenate(reads))
         logits = self.model.as_logits(logits.cpu()).double()  # In fp32, confident values would all round to 1.
-        return _as_scores(items, tempered(logits, self.temperature), [len(read) for read in reads], token_values)
+        if not logits.isfinite().all():
+            raise RunError("the model gave a non-finite value; --precision fp32 may help")
+        return _as_scores(items, wanted, tempered(logits, self.temperature), token_values)
 
 
 def default_device() -> torch.device:
@@ -125,26 +127,22 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
             f"{folder} has no temperature to calibrate with. One is fitted at each step that is both saved and "
             "evaluated, unless the model is trained on pairs, or the validation data has one outcome or is too easy."
         )
-    model, weights = load_model(folder, max_length=config.max_length), weights_fingerprint(folder)
-    max_length = config.max_length or default_length(model.config)
+    record = record_of(folder)
+    max_length = config.max_length or record.max_length
+    model, weights = load_model(folder, max_length=max_length), weights_fingerprint(folder)
+    if not max_length or (not config.max_length and config.overlong == "refuse"):
+        # Stopping a job is worse than a warning, so only what is also past the usual limit is refused.
+        max_length = max(max_length or 0, default_length(model.config))
     check_length(model.config, max_length)
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-    prompt_format = PromptFormat.load(folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs)
-    encoder = Encoder(prompt_format, model.config.vocab_size, max_length, config.overlong, _reading(model, folder))
+    prompt_format = PromptFormat.load(
+        folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
+    )
+    pad = getattr(model.config, "pad_token_id", None) if model.head_design.kind == "linear" else None
+    truncation = config.truncation or record.truncation
+    encoder = Encoder(prompt_format, record, model.config.vocab_size, max_length, config.overlong, truncation, pad)
     model = for_inference(model, config.precision, device, config.attention_kernel)
     return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
-
-
-def _reading(model: ValueModel, folder: Path) -> Reading | None:
-    """One that we exported was trained on our own ids, whatever its layout."""
-    trained_at = "tokens" if (folder / RECORD_FILE).exists() else model.head_design.trained_at
-    if trained_at == "tokens":
-        return None
-    if trained_at == "end":
-        warn_once(f"{folder} was trained on whole chats, so only its last value means something")
-    return Reading(
-        trained_at, getattr(model.config, "pad_token_id", None) if model.head_design.kind == "linear" else None
-    )
 
 
 def for_inference(
@@ -175,14 +173,40 @@ def first_micro_batch(sequences: Iterable[np.ndarray], budget: int) -> tuple[int
     return count, size
 
 
-def _as_scores(items: list[Example], logits: Tensor, counts: list[int], token_values: bool) -> list[Score]:
-    if not logits.isfinite().all():
-        raise RunError("the model gave a non-finite value; --precision fp32 may help")
-    values, stops = log_odds(logits).sigmoid().tolist(), np.cumsum(counts)
-    last = logits[stops - 1]
-    if last.shape[1] == 1:
-        last = torch.cat([torch.zeros_like(last), last], dim=1)
-    return [
-        Score(values[stop - 1], tuple(classes), item.truncated, values[stop - count : stop] if token_values else None)
-        for item, stop, count, classes in zip(items, stops.tolist(), counts, last.softmax(1).tolist(), strict=True)
-    ]
+def _positions_read(item: Example, token_values: bool) -> np.ndarray:
+    """In order, each once. The last layer runs only at these."""
+    if token_values:
+        return np.arange(item.start, len(item.ids))
+    value, steps, turns = item.reads
+    marked = {position for position in (*(steps or ()), *(turns or ())) if position is not None}
+    return np.array(sorted({value % len(item.ids), *marked}))
+
+
+def _as_scores(items: list[Example], wanted: list[np.ndarray], logits: Tensor, token_values: bool) -> list[Score]:
+    """`logits` has a row for each of the `wanted` positions, item after item."""
+    values = log_odds(logits).sigmoid().numpy()
+    classes = (torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits).softmax(1).numpy()
+    stops = np.cumsum([len(positions) for positions in wanted])[:-1]
+    rows = zip(items, wanted, np.split(values, stops), np.split(classes, stops), strict=True)
+    return [_as_score(*row, token_values) for row in rows]
+
+
+def _as_score(
+    item: Example, positions: np.ndarray, values: np.ndarray, classes: np.ndarray, token_values: bool
+) -> Score:
+    def at(marks: list[int | None] | None) -> list[float | None] | None:
+        if marks is None:
+            return None
+        return [None if mark is None else values[positions.searchsorted(mark)].item() for mark in marks]
+
+    row = positions.searchsorted(item.reads.value % len(item.ids))
+    steps = item.reads.steps
+    return Score(
+        value=values[row].item(),
+        probabilities=tuple(classes[row].tolist()),
+        truncated=item.truncated,
+        token_values=values.tolist() if token_values else None,
+        offsets=None if item.offsets is None else [(start, stop) for start, stop in item.offsets.tolist()],
+        step_values=at(steps and steps[: len(steps) - item.dropped_spans[1]]),
+        turn_values=at(item.reads.turns),
+    )

@@ -17,10 +17,10 @@ from verifier.data.io.outputs import check_not_input
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source, choose_split, open_splits
 from verifier.data.io.writers import check_output_path, write_rows
-from verifier.data.render.encoder import Encoder
 from verifier.data.rows.layouts import COLLECTED, Group, read_group
-from verifier.inference.base import Score
+from verifier.inference.base import Extras, Score
 from verifier.inference.config import ScorerConfig
+from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, load_on_every_rank
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
@@ -43,8 +43,7 @@ class Job:
     columns: Columns
     encoder: Encoder
     engine: Engine
-    token_values: bool
-    token_offsets: bool
+    extras: Extras
 
     def chunks(self) -> Iterator[list[Entry]]:
         chunk: list[Entry] = []
@@ -63,12 +62,12 @@ class Job:
     def encode(self, chunk: list[Entry]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
         transcripts = [transcript for entry in chunk for transcript in entry.group.transcripts]
-        return self.encoder.encode(transcripts, places, offsets=self.token_offsets)
+        return self.encoder.encode(transcripts, self.extras, places)
 
     def score(self, chunk: list[Entry]) -> dict[str, Any]:
         """The columns to add to each row, and counts for the summary."""
         encoded = self.encode(chunk)
-        scores = self.engine.run(encoded, self.token_values or self.columns.steps)
+        scores = self.engine.run(encoded, self.extras.token_values)
         rows, start = [], 0
         for entry in chunk:
             stop = start + len(entry.group.completions)
@@ -83,15 +82,17 @@ class Job:
         added: dict[str, list[Any]] = {"value": [score and score.value for score in scores]}
         if self.columns.steps:
             steps = [len(transcript.step_ends) for transcript in entry.group.transcripts]
-            added["step_values"] = list(map(_step_values, encoded, scores, steps))
-        if self.token_values:
+            added["step_values"] = list(map(_step_values, scores, steps))
+        if self.extras.turns:
+            added["turn_values"] = [score and score.turn_values for score in scores]
+        if self.extras.token_values:
             added["token_values"] = [score and score.token_values for score in scores]
             if prompt_format := self.encoder.prompt_format:
                 added["token_texts"] = [item and prompt_format.token_texts(item.ids[item.start :]) for item in encoded]
             masks = [_token_mask(item) if item else None for item in encoded]
             if "token_mask" in entry.row or any(0 in mask for mask in masks if mask):
                 added["token_mask"] = masks
-        if self.token_offsets:
+        if self.extras.offsets:
             added["token_offsets"] = [x.offsets.tolist() if x and x.offsets is not None else None for x in encoded]
         if self.encoder.overlong == "truncate":
             added["truncated"] = [not score or score.truncated for score in scores]
@@ -164,17 +165,21 @@ def score_file(
     token_values: bool,
     ranks: Ranks,
     token_offsets: bool = False,
+    turns: bool = False,
 ) -> None:
     check_output_path(output)
     check_not_input(data_path, output, in_place=True)
     source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
     encoder, engine = load_on_every_rank(model_path, config, ranks)
-    job, stamp = Job(source, columns, encoder, engine, token_values, token_offsets), source.stamp
+    extras = Extras(token_values, token_offsets, columns.steps, turns)
+    if warning := encoder.warning(extras):
+        log.warning("%s", warning)
+    job, stamp = Job(source, columns, encoder, engine, extras), source.stamp
     identity = [
         [CACHE_VERSION, stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
-        [encoder.max_length, encoder.overlong, engine.model.compute_dtype, ranks.device.type],
-        [token_values, token_offsets],
+        [encoder.max_length, encoder.overlong, encoder.truncation, engine.model.compute_dtype, ranks.device.type],
+        [*extras, repr(encoder.record)],
     ]
     log.info("Scoring %s", source.name)
     with open_journal(output, identity, ranks) as journal:
@@ -184,12 +189,11 @@ def score_file(
         ranks.on_first(lambda: job.write(journal, output, stamp))
 
 
-def _step_values(item: Example | None, score: Score | None, steps: int) -> list[float | None] | None:
+def _step_values(score: Score | None, steps: int) -> list[float | None] | None:
     """Always one for each step: None for a step whose end was truncated away."""
-    if not item or not score or not score.token_values:
+    if not score or score.step_values is None:
         return None
-    values = [score.token_values[span.start - item.start] for span in item.spans]
-    return [*values, *[None] * (steps - len(values))]
+    return score.step_values + [None] * (steps - len(score.step_values))
 
 
 def _token_mask(item: Example) -> list[int]:

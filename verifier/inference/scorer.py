@@ -1,6 +1,7 @@
 """`Scorer`: a value model in this process."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from verifier.data.render.encoder import Encoder
+from verifier.data.example import Truncation
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
+from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, load_engine
-from verifier.inference.extras import encode_for, with_extras
 from verifier.models.attention.kernel_names import KernelName
 from verifier.runtime.errors import UserError
 
@@ -41,6 +42,8 @@ class Scorer(Scoring):
         prompt_suffix: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         attention_kernel: KernelName = "auto",
+        truncation: Truncation | None = None,
+        chat_template: str | Path | None = None,
     ) -> "Scorer":
         """Load a model folder, a hub name, or a run folder's best checkpoint.
 
@@ -61,13 +64,16 @@ class Scorer(Scoring):
             precision=precision,
             micro_batch_tokens=micro_batch_tokens,
             attention_kernel=attention_kernel,
+            truncation=truncation,
+            chat_template=str(chat_template) if chat_template else None,
             **given,
         )
         return cls(*load_engine(path, config, torch.device(device or default_device()), cache_gib))
 
     def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
-        examples = encode_for(extras, self._encoder, transcripts)
-        return with_extras(extras, examples, self._engine.run(examples, extras.token_values or extras.steps))
+        if warning := self._encoder.warning(extras):
+            warnings.warn(warning, stacklevel=1)  # From one place, Python shows it once.
+        return self._engine.run(self._encoder.encode(transcripts, extras), extras.token_values)
 
     def adds_to_prompts(self) -> bool:
         return adds_to_prompts(self._encoder)

@@ -12,12 +12,10 @@ class Head(NamedTuple):
     bias: bool = False
     ours: bool = True
     """Of a design that `train` makes, and so keeps."""
-    trained_at: Literal["tokens", "end", "steps"] = "tokens"
-    """Where its values mean something: at each token, after the whole chat, or at step tokens."""
 
     @property
-    def regresses(self) -> bool:
-        """Its output is the value itself, and not a logit."""
+    def is_critic(self) -> bool:
+        """It is saved as a stock token classifier, which PPO stacks load."""
         return self.kind == "linear" and self.ours
 
     def build(self, width: int) -> Any:

@@ -13,6 +13,7 @@ from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Backbone
 from verifier.models.delta_net import TreeDeltaNet, fla_kernel
 from verifier.models.exactness import check_attention_kernel, check_delta_kernel
+from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
 from verifier.models.tree import Tree
 from verifier.runtime.console import warn_once
@@ -29,6 +30,7 @@ class ValueModel(nn.Module):
         width = backbone.width
         self.model, self.backbone = module, backbone
         self.head_design, self.score = head, head.build(width)
+        self.record = HeadRecord("none")
         self.config = module.config
         self.num_labels = head.labels
         self.compute_dtype = torch.float32
@@ -81,12 +83,10 @@ class ValueModel(nn.Module):
             return last(hidden.float())  # In bf16, logits would tie where the values differ.
 
     def as_logits(self, output: Tensor) -> Tensor:
-        """A critic's output is its value, clamped to [0, 1]. Any other head's is logits already."""
-        return (
-            output.double().logit(eps=1e-12).where(output.isfinite(), torch.nan)
-            if self.head_design.regresses
-            else output
-        )
+        """The head's output as logits, whatever scale it learnt."""
+        if self.record.scale == "logit":
+            return output
+        return output.double().logit(eps=1e-12).where(output.isfinite(), torch.nan)
 
     @property
     def layers(self) -> nn.ModuleList:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from verifier.data.batching.sampler import Index, Sampler
 from verifier.data.example import Example
+from verifier.models.head_record import Scale
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Output:
         self.hidden, self._head = hidden, head
         """[tokens, width]: the backbone's last hidden states."""
 
+    @classmethod
+    def of(cls, hidden: Tensor, logits: Tensor) -> Self:
+        """Where the head has run already."""
+        return cls(hidden, lambda _: logits)
+
     @cached_property
     def logits(self) -> Tensor:
         """[tokens, labels], in fp32."""
@@ -78,6 +84,8 @@ class Objective(ABC):
     """The size of a new head, unless --num-labels is given."""
     gives_probabilities = True
     """Values estimate the labels, so labels may be fractions and values can be calibrated."""
+    output_is: Scale | None = None
+    """What the loss takes the head's output for: "logit", or the "value" itself. By default only a linear head's is."""
 
     def sampler(self, index: Index, batch_size: int, group_size: int, seed: int) -> Batches:
         return Sampler(index.problems, batch_size, group_size, seed)
@@ -94,3 +102,9 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, output: Output, targets: Targets) -> Tensor:
         """[items]. An item's loss must not depend on the others, as memory decides which come together."""
+
+
+def unshared_targets(objective: Objective, examples: Sequence[Example]) -> Targets:
+    """What `objective` reads with no tree: `read` holds each example's own positions."""
+    positions = np.arange(max(len(example.ids) for example in examples))
+    return objective.targets(examples, [positions[: len(example.ids)] for example in examples])

@@ -8,6 +8,8 @@ from verifier.objectives.base import Objective, Output, Targets
 
 
 class Outcome(Objective):
+    output_is = "logit"
+
     def loss(self, output: Output, targets: Targets) -> Tensor:
         logits, labels = output.logits, targets.labels
         if logits.shape[1] > 1:

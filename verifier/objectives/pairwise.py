@@ -18,6 +18,7 @@ class Pairwise(Objective):
     """An item is the correct roll-out and then the failed one, each read at its last token."""
 
     item_size, default_labels, gives_probabilities = 2, 1, False
+    output_is = "logit"
 
     def sampler(self, index: Index, batch_size: int, group_size: int, seed: int) -> Batches:
         if batch_size % 2:

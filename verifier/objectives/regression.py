@@ -8,6 +8,7 @@ from verifier.objectives.base import Objective, Output, Targets
 
 class Regression(Objective):
     default_labels = 1
+    output_is = "value"
 
     def loss(self, output: Output, targets: Targets) -> Tensor:
         success = targets.labels.masked_fill(targets.labels == UNFINISHED, 0)

@@ -22,7 +22,6 @@ from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score
 from verifier.inference.engine import default_device, load_engine
-from verifier.inference.extras import encode_for, with_extras
 from verifier.inference.scorer import adds_to_prompts
 from verifier.models.io.folders import find_model
 from verifier.rl._audit import Audit
@@ -126,16 +125,16 @@ class Service:
             raise HTTPException(413, f"{count} roll-outs are more than the limit of {self.config.max_items}")
 
         def encode() -> list[Example | None]:
-            return encode_for(extras, self.encoder, transcripts())
+            return self.encoder.encode(transcripts(), extras)
 
         items = encode() if size < _SMALL_BODY else await asyncio.to_thread(encode)
         if (tokens := count_tokens(items)) > self.config.max_request_tokens:
             raise HTTPException(
                 413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
             )
-        scores = await self._batcher.score(items, extras.token_values or extras.steps)
+        scores = await self._batcher.score(items, extras.token_values)
         self._tokens.inc(tokens)
-        return with_extras(extras, items, scores)
+        return scores
 
     async def reward(
         self, transcripts: Callable[[], list[Transcript]], count: int, size: int, golds: Any
@@ -210,20 +209,23 @@ def make_app(service: Service) -> FastAPI:
 
     @app.post("/v1/score", openapi_extra=_takes(ScoreRequest), response_model_exclude_unset=True)
     async def score(request: Request) -> ScoreResponse:
-        """Each completion's value at its last token, and on request at every token or step."""
+        """Each completion's value at its last token, and on request at every token, step or turn."""
         async with service.admitted(request, ScoreRequest) as (body, size):
-            extras = Extras(body.token_values, body.offsets, body.steps)
+            extras = Extras(body.token_values, body.offsets, body.steps, body.turns)
             scores = await service.score(body.transcripts, len(body.prompts), size, extras)
             wanted = {
                 "probabilities": True,
                 "token_values": body.token_values,
                 "offsets": body.offsets,
                 "step_values": body.steps,
+                "turn_values": body.turns,
             }
             columns: dict[str, Any] = {
                 name: [x and getattr(x, name) for x in scores] for name in wanted if wanted[name]
             }
             columns["values"] = [x and x.value for x in scores]
+            if warning := service.encoder.warning(extras):
+                columns["warning"] = warning
             truncated = [bool(x and x.truncated) for x in scores]
             return ScoreResponse(truncated=truncated, weights=service.weights, **columns)
 

@@ -26,6 +26,7 @@ class ScoreRequest(BaseModel):
     token_values: bool = Field(False, description="Also return a value for each completion token.")
     offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")
     steps: bool = Field(False, description="Each completion is a list of steps. Also return a value for each step.")
+    turns: bool = Field(False, description="Also return a value for each reply of the policy.")
     tools: _Schemas | _List[_Schemas | None] | None = Field(
         default=None, description="JSON schemas, for all or for each."
     )
@@ -49,7 +50,9 @@ class ScoreResponse(BaseModel):
     truncated: list[bool]
     token_values: list[list[float] | None] | None = None
     offsets: list[list[tuple[int, int]] | None] | None = None
-    step_values: list[list[float] | None] | None = None
+    step_values: list[list[float | None] | None] | None = None
+    turn_values: list[list[float | None] | None] | None = None
+    warning: str | None = Field(default=None, description="Only where values were asked for at untrained tokens.")
     weights: Weights = None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from verifier.data.columns import Columns
+from verifier.data.example import Truncation
 from verifier.data.rows.messages import as_template_kwargs
 from verifier.models.attention.kernel_names import KernelName, check_kernel_name
 from verifier.models.io.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
@@ -25,10 +26,15 @@ class TrainerConfig:
     """Put before each prompt that has none. The checkpoint records it."""
     prompt_suffix: str | None = None
     """Added to each prompt's last user message, unless the prompt is rendered or ids. The checkpoint records it."""
+    chat_template: str | None = None
+    """A Jinja file in place of the model's chat template, or chatml for one that writes tool calls and reasoning.
+    The checkpoint records it."""
     chat_template_kwargs: str | None = None
     """The chat template's variables as JSON, such as '{"enable_thinking": false}'. The checkpoint records it."""
     max_length: int = 16384
-    """Tokens in a sequence, the prompt included. A longer roll-out is cut."""
+    """Tokens in a sequence, the prompt included. A longer roll-out is truncated."""
+    truncation: Truncation = "end"
+    """What a longer roll-out loses: its end, or its middle, in whole turns. The checkpoint records it."""
     seed: int = 1337
     """Sets the data order, the new head and dropout."""
 
@@ -112,6 +118,8 @@ class TrainerConfig:
         if min(self.eval_buckets, default=0) < 0:
             raise UserError("--eval-buckets must not be negative")
         check_kernel_name(self.attention_kernel)
+        if self.truncation not in ("end", "middle"):
+            raise UserError("truncation is end or middle")
         if self.head not in (None, "mlp", "linear"):
             raise UserError("head is mlp or linear")
         if self.lm_head_path and not self.lm_loss_weight:

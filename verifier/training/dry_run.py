@@ -21,6 +21,7 @@ from verifier.models.io.folders import find_model
 from verifier.models.io.storage import load_shapes
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, progress, show_table
 from verifier.runtime.ranks import Ranks, check_mesh
 from verifier.training.config import TrainConfig
@@ -85,7 +86,7 @@ def _show_example(inputs: Inputs) -> None:
     data, objective = inputs.train, inputs.objective
     item = data.selected[np.ravel(inputs.sampler.batch(1))[: objective.item_size]]
     examples: list[Example] = [data.example(roll_out) for roll_out in item]
-    targets = objective.targets(examples, [np.arange(len(example.ids)) for example in examples])
+    targets = unshared_targets(objective, examples)
     ids, count = examples[0].ids, int(targets.counts[0])
     in_loss = np.isin(np.arange(len(ids)), targets.read[:count])
     text = ""

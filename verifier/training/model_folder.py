@@ -10,6 +10,7 @@ from huggingface_hub import ModelCardData
 from torch import Tensor
 
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.io.export import how_to_read
 from verifier.models.io.saving import save_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
@@ -35,11 +36,11 @@ _LOADING = {
     "mlp": "Load it with `verifier.Scorer.from_pretrained`. Do not load it with transformers' Auto classes, or name it "
     "as an RL stack's reward model: they would give it a random head. `verifier export` makes a copy that they load.",
     "linear": "Load it with `verifier.Scorer.from_pretrained`, with `AutoModelForTokenClassification`, or as PPO's "
-    "critic. Its output, clamped to [0, 1], is the value: apply no sigmoid. Do not load it as a language model.",
+    "critic. Do not load it as a language model.",
 }
 
 
-def model_card(config: TrainerConfig, objective: Objective, step: int) -> str:
+def model_card(model: ValueModel, config: TrainerConfig, objective: Objective, step: int) -> str:
     facts = {
         "backbone": _public_name(config.model_path),
         "objective": type(objective).__name__,
@@ -52,7 +53,9 @@ def model_card(config: TrainerConfig, objective: Objective, step: int) -> str:
         facts |= {"run": config.run_name, "data": data, "step": f"{step} of {config.num_steps}"}
     lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
     metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
-    return _CARD.format(metadata=metadata, facts=lines, loading=_LOADING[config.head or "mlp"])
+    return _CARD.format(
+        metadata=metadata, facts=lines, loading=f"{_LOADING[model.head_design.kind]} {how_to_read(model)}"
+    )
 
 
 def export_card(prompt_format: PromptFormat | None, loading: str) -> str:

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
 from verifier.data.batching.token_table import token_table_of
-from verifier.data.render.encoder import Encoder
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
+from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
 from verifier.models.io.folders import find_model, hold_checkpoint
@@ -33,7 +33,13 @@ from verifier.training.step.collate import Batch, Collator, idle_batch
 from verifier.training.step.lora import merged
 from verifier.training.step.losses import LossModel, choose_objective
 from verifier.training.step.memory import Hardware, estimate_memory
-from verifier.training.step.model_setup import check_context_parallel, fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.model_setup import (
+    check_context_parallel,
+    fill_defaults,
+    head_record,
+    load_prompt_format,
+    load_trainable,
+)
 from verifier.training.step.optimizer import Optimizer
 from verifier.training.step.parallel import accumulating, distribute, full_tensor
 from verifier.training.step.recompute import compile_layers, unwrapped_name, wrap_layers
@@ -54,6 +60,7 @@ class Trainer:
         objective: Objective,
         config: TrainerConfig,
         ranks: Ranks,
+        stepwise: bool = False,
     ) -> None:
         check_context_parallel(model.backbone, config.context_parallel)  # The start-up probe may have left the tree.
         ranks = ranks.meshed(config.context_parallel)
@@ -61,6 +68,9 @@ class Trainer:
         self.objectives = [objective, NextToken(model)] if config.lm_loss_weight else [objective]
         self.steps_taken = 0
         self._lock = threading.Lock()
+        self._record = head_record(config, model.head_design, objective, stepwise)
+        if model.record.tokens == "none":  # A trained head keeps its own until the first update.
+            model.record = self._record
         model.set_precision(config.precision, ranks.device, config.attention_kernel)
         self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
 
@@ -134,7 +144,7 @@ class Trainer:
     def save(self, folder: str | Path) -> None:
         """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
         with self._alone():
-            card, weights = model_card(self.config, self.objectives[0], self.steps_taken), self.weights()
+            card, weights = model_card(self.model, self.config, self.objectives[0], self.steps_taken), self.weights()
             save_new_folder(
                 Path(folder).expanduser(),
                 lambda path: write_model_folder(path, self.model, weights, self.prompt_format, card),
@@ -145,7 +155,7 @@ class Trainer:
         config, device = self.config, self.ranks.device
         with self._alone():
             model = for_inference(copy.deepcopy(self.model), config.precision, device, config.attention_kernel)
-        encoder = Encoder(self.prompt_format, model.config.vocab_size, config.max_length, "refuse")
+        encoder = Encoder(self.prompt_format, model.record, model.config.vocab_size, config.max_length)
         return Scorer(encoder, Engine(model, device, cache_gib=1))
 
     def collator(self, data: RollOuts) -> Collator:
@@ -173,6 +183,7 @@ class Trainer:
                 rate = learning_rate(step, self.config)
                 if math.isfinite(sum(metrics.values())):
                     self.optimizer.update(rate)
+                    self.model.record = self._record
                 else:
                     self.optimizer.skip(step)
                     metrics = {"train/skipped": 1}
@@ -227,7 +238,8 @@ class Trainer:
         labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
         soft_labels = self.model.num_labels == 1 and self.objectives[0].gives_probabilities
         table = token_table_of(labelled, self.prompt_format)
-        return load_roll_outs(table, "the batch", self.config.max_length, self.model.config.vocab_size, soft_labels)
+        config, vocabulary = self.config, self.model.config.vocab_size
+        return load_roll_outs(table, "the batch", config.max_length, vocabulary, soft_labels, config.truncation)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

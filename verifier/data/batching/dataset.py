@@ -12,7 +12,7 @@ import xxhash
 from verifier.data.batching.packing import common_prefix
 from verifier.data.batching.sampler import Index
 from verifier.data.batching.token_table import TokenTable, cached
-from verifier.data.example import Example
+from verifier.data.example import Example, Truncation
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
 
@@ -45,6 +45,7 @@ class RollOuts:
     index: dict[str, np.ndarray]
     selected: np.ndarray
     max_length: int
+    truncation: Truncation = "end"
 
     def __len__(self) -> int:
         return len(self.selected)
@@ -74,12 +75,15 @@ class RollOuts:
         """How many tokens two roll-outs have in common at least, for first <= second, without reading them."""
         if self.index["problem"][first] != self.index["problem"][second]:
             return 0
-        whole = min(int(self.index["length"][first]), self.max_length)
-        return int(self.index["shared"][first + 1 : second + 1].min(initial=whole))
+        lengths, both = self.index["length"], [first, second]
+        most = min(int(lengths[first]), self.max_length)
+        if self.truncation == "middle" and lengths[both].max() > self.max_length:
+            most = min(most, int(self.index["start"][both].min()))  # Each goes on from another place.
+        return int(self.index["shared"][first + 1 : second + 1].min(initial=most))
 
     def example(self, roll_out: int) -> Example:
         row, slot, label, problem = (self.index[name][roll_out].item() for name in ("row", "slot", "label", "problem"))
-        return self.table.example(row, slot, label, problem).cut(self.max_length)
+        return self.table.example(row, slot, label, problem).cut(self.max_length, self.truncation)
 
     def split(self, count: int) -> tuple["RollOuts", "RollOuts"]:
         """`count` whole problems, and the rest. They are the same for every seed, so that runs compare."""
@@ -88,7 +92,9 @@ class RollOuts:
         return replace(self, selected=self.selected[inside]), replace(self, selected=self.selected[~inside])
 
 
-def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: int, soft_labels: bool) -> RollOuts:
+def load_roll_outs(
+    table: TokenTable, name: str, max_length: int, vocabulary: int, soft_labels: bool, truncation: Truncation = "end"
+) -> RollOuts:
     """Every roll-out that has a token to learn from, after checking them all."""
     if table.cache_key:
         entries = cached(f"index {table.cache_key}", _SCHEMA, lambda: _build_index(table))
@@ -109,12 +115,13 @@ def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: in
             "label {:g} is not 0, 1 or 2. Fractions need --num-labels 1, without pairs.",
         )
 
-    empty, no_room = index["first"] == index["length"], index["first"] >= max_length
+    kept_first = "start" if truncation == "middle" else "first"
+    empty, no_room = index["first"] == index["length"], index[kept_first] >= max_length
     usable = ~empty & ~no_room
     if not usable.any():
         refuse(
             no_room,
-            "first",
+            kept_first,
             f"no supervised token in any row: this roll-in alone has {{}}, and --max-length is {max_length}",
         )
         refuse(empty, "start", "no supervised token in any row: every roll-out is empty or masked")
@@ -127,7 +134,7 @@ def load_roll_outs(table: TokenTable, name: str, max_length: int, vocabulary: in
     for note, which in notes.items():
         if which.any():
             log.warning("%s: %d of %d roll-outs %s", name, which.sum(), len(which), note)
-    return RollOuts(table, index, np.flatnonzero(usable), max_length)
+    return RollOuts(table, index, np.flatnonzero(usable), max_length, truncation)
 
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:

@@ -9,15 +9,18 @@ from verifier.data.rows.layouts import Group, read_group, read_labelled
 
 
 class DataRules:
-    version: str | None = "2"
+    version: str | None = "3"
     """A run stores it. Raise it when a row that was read before gives other ids, labels or problems."""
     reads_masks = True
     merges_id_rows = True
     """Rows of ids that are of one problem count as one."""
+    checks_label_scale = True
 
     def read(self, row: Row, columns: Columns) -> Group:
         """The row's roll-outs, with their labels."""
         group = read_group(row, columns)
+        if "trial_of" in row and "label" in row and row["label"] is None:  # The trial crashed before it was judged.
+            return replace(group, transcripts=[])
         return replace(group, transcripts=read_labelled(row, group, columns))
 
     def rendering(self, prompt_format: PromptFormat) -> PromptFormat:

@@ -9,6 +9,7 @@ import datasets
 import filelock
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from verifier.data.batching.rules import DataRules
@@ -17,13 +18,14 @@ from verifier.data.example import Example, Span, spans_of
 from verifier.data.io.arrow import arrow_rows, holds
 from verifier.data.io.readers import NestedRow
 from verifier.data.io.sources import Source
-from verifier.data.labels import as_label
+from verifier.data.labels import LabelScale, as_label
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.layouts import (
     COLLECTED,
     as_mask,
     check_parallel,
+    check_scale,
     read_labels,
 )
 from verifier.data.rows.messages import as_content
@@ -33,7 +35,7 @@ from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
@@ -70,6 +72,10 @@ class TokenTable:
         if "masks" in self.columns and (masks := self.columns["masks"][row]).is_valid:
             check_parallel("roll_outs_mask", masks, count)
         return read_labels({"labels": self.columns["labels"][row].as_py()}, "labels", count)
+
+    @property
+    def has_step_labels(self) -> bool:
+        return "stepwise" in self.columns and bool(pc.any(pc.list_flatten(self.columns["stepwise"])).as_py())
 
     def is_pair(self, row: int) -> bool:
         return "pair" in self.columns and self.columns["pair"][row].as_py()
@@ -122,6 +128,10 @@ def _in_place(source: Source, columns: Columns, names: list[str], rules: DataRul
     formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
 
     def problems() -> np.ndarray:
+        if rules.checks_label_scale and formats is None:  # Here, as this is called once, in the pass over all rows.
+            scale = LabelScale()
+            for row, labels in enumerate(by_role["labels"].to_pylist()):
+                scale.check(labels, f"row {row + 1} of {source.name}")
         return _problems(table, names, source, columns) if rules.merges_id_rows else np.arange(len(table))
 
     return TokenTable(by_role, problems, formats, source.place, key)
@@ -158,9 +168,11 @@ def _problems(table: pa.Table, names: list[str], source: Source, columns: Column
 
 def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | None) -> TokenTable:
     """A table in memory, with a row for each labelled transcript."""
-    rows = []
+    rows, scale = [], LabelScale()
     for number, transcript in enumerate(transcripts):
-        with located(place := f"item {number}"):
+        place = f"item {number}"
+        scale.check(transcript.label if transcript.finished else None, place)
+        with located(place):
             checked = transcript._replace(label=as_label(transcript.label))
             rows.append(_TextRow([checked], problem_of(as_content(transcript.prompt)), None, place))
     return _as_token_table(pa.Table.from_batches([_record_batch(rows, prompt_format)]), None)
@@ -194,11 +206,14 @@ def _tokenize(
 ) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", source.name)
     rows: list[_TextRow] = []
-    size = 0
+    size, scale, unjudged = 0, LabelScale(), 0
     with progress(None, every=10) as report:
         for number, (place, row) in enumerate(source.rows(columns)):
             with located(place):
                 group = rules.read(row, columns)
+            if rules.checks_label_scale:
+                check_scale(scale, row, columns, place)
+            unjudged += "trial_of" in row and not group.transcripts
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
             problem = group.problem or problem_of_place(place)
             rows.append(_TextRow(group.transcripts, problem, made_in, place, group.pair))
@@ -206,6 +221,8 @@ def _tokenize(
                 yield _record_batch(rows, prompt_format)
                 rows, size = [], 0
                 report(number, f"tokenised {number + 1:,} rows")
+    if unjudged:
+        log.warning("%s: %d trials have no reward, and are left out", source.name, unjudged)
     yield _record_batch(rows, prompt_format)
 
 

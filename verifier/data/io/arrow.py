@@ -14,7 +14,7 @@ class Struct(dict[str, Any]):
 
 
 def without_padding(value: Any) -> Any:
-    if isinstance(value, dict):
+    if type(value) in (dict, Struct):
         padded = isinstance(value, Struct)
         return {key: without_padding(item) for key, item in value.items() if item is not None or not padded}
     return list(map(without_padding, value)) if isinstance(value, list) else value

@@ -94,6 +94,8 @@ def _typed_row(row: dict[str, str], columns: Columns) -> dict[str, Any]:
             )
     for key in filter(None, keys.values()):
         typed[key] = _typed_cell(row[key], expect_list=key.strip().lower().endswith("ids"))
+    if chat := keys.get("messages"):
+        typed[chat] = spelt(row[chat]) or row[chat]
     return typed
 
 
@@ -102,7 +104,7 @@ def _typed_cell(cell: str, expect_list: bool) -> Any:
     is_messages = bool(_MESSAGES.fullmatch(cell))
     found = spelt(cell) if is_messages or cell.lstrip().startswith("[") else None
     first = found[0] if isinstance(found, list) and found else found
-    if (isinstance(found, list) and expect_list) or (isinstance(first, dict) and "role" in first):
+    if (isinstance(found, list) and expect_list) or (isinstance(first, dict) and first.keys() & {"role", "from"}):
         return found
     if found is None and (is_messages or (expect_list and _LIST.fullmatch(cell))):
         raise UserError(

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from verifier.data.columns import Columns
 from verifier.data.io.arrow import arrow_rows
 from verifier.data.io.csv_file import read_csv
+from verifier.data.io.harnesses import trials_in
 from verifier.data.limits import MAX_NESTING, MAX_ROW, TOO_DEEP, check_nesting
 from verifier.runtime.errors import UserError
 
@@ -87,7 +88,11 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _read_jsonl(path: Path, columns: Columns) -> Rows:
-    return enumerate((json.loads(line) if line.strip() else ... for line in _lines(path)), 1)
+    for number, line in enumerate(_lines(path), 1):
+        if number == 1 and line.lstrip().startswith("["):
+            raise UserError("the file is one JSON array, and not a row on each line: give it a name that ends in .json")
+        for row in trials_in(json.loads(line), path, columns) if line.strip() else [...]:
+            yield number, row
 
 
 def _read_json(path: Path, columns: Columns) -> Rows:
@@ -98,7 +103,8 @@ def _read_json(path: Path, columns: Columns) -> Rows:
             head = head[len(file.read(len(codecs.BOM_UTF8))) :]
         prefix = "item" if head.lstrip().startswith(b"[") else ""
         try:
-            yield from enumerate(ijson.items(ijson.parse(_json_events(file)), prefix), 1)
+            objects = ijson.items(ijson.parse(_json_events(file)), prefix)
+            yield from enumerate((row for found in objects for row in trials_in(found, path, columns)), 1)
         except ijson.JSONError as error:
             raise UserError(f"not UTF-8 JSON: {str(error).splitlines()[0]}") from None
 

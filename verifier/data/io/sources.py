@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 
 from verifier.data.columns import Columns
 from verifier.data.io.arrow import arrow_rows
+from verifier.data.io.harnesses import result_above, trajectories_of, trial_folders
 from verifier.data.io.readers import READERS, Row, checked, format_of, read_file
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
@@ -32,7 +34,8 @@ class Source:
     @property
     def stamp(self) -> str:
         """Changes when the rows do, and costs no pass over them."""
-        files = self.files or [Path(file["filename"]) for file in self.dataset.cache_files]
+        files = [*self.files, *filter(None, map(result_above, self.files))]
+        files = files or [Path(file["filename"]) for file in self.dataset.cache_files]
         return json.dumps([stamp(file) for file in files] or self.dataset._fingerprint)
 
     @property
@@ -150,23 +153,51 @@ def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
 
 
 def _folder_splits(folder: Path) -> dict[str, Source]:
-    """A file belongs to the split that a word of its path names, as on the hub."""
+    found = [file for file in sorted(folder.rglob("*"), key=_natural_order) if _is_data(file, folder)]
+    if trials := trial_folders(found):
+        found = _trajectories(folder, trials)
     files: dict[str, list[Path]] = {}
-    skipped: list[str] = []
-    for file in sorted(folder.rglob("*"), key=_natural_order):
-        relative = file.relative_to(folder)
-        if not file.is_file() or any(part.startswith(".") or part.endswith(".partial") for part in relative.parts):
-            continue
-        if format_of(file) not in READERS:
-            skipped += [] if file.suffix.lower() in ("", ".md") else [str(relative)]
-        else:
-            words = re.findall("[a-z]+", str(relative).lower())
-            files.setdefault(next((_SPLIT_NAMES[w] for w in words if w in _SPLIT_NAMES), "train"), []).append(file)
+    skipped: list[Path] = []
+    for file in found:
+        if format_of(file) in READERS:
+            files.setdefault(_split_of(file, folder), []).append(file)
+        elif file.suffix.lower() not in ("", ".md"):
+            skipped.append(file.relative_to(folder))
     if not files:
         raise UserError(f"{folder} holds no {', '.join(READERS)} file")
     if skipped:
         warn_once(f"{folder}: {len(skipped)} files are in no known format and are not read, such as {skipped[0]}")
-    return {split: Source(str(folder), tuple(found)) for split, found in files.items()}
+    return {split: Source(str(folder), tuple(paths)) for split, paths in files.items()}
+
+
+def _is_data(file: Path, folder: Path) -> bool:
+    parts = file.relative_to(folder).parts
+    return file.is_file() and not any(part.startswith(".") or part.endswith(".partial") for part in parts)
+
+
+def _trajectories(folder: Path, trials: list[Path]) -> list[Path]:
+    """All else in a Harbor job's folder is its settings and its logs."""
+    by_trial = {trial: trajectories_of(trial) for trial in trials}
+    if not any(by_trial.values()):
+        raise UserError(f"{folder} holds {len(trials)} Harbor trials, and none has an ATIF trajectory")
+    if lacking := [trial for trial, files in by_trial.items() if not files]:
+        warn_once(f"{folder}: {len(lacking)} trials have no ATIF trajectory and are not read, such as {lacking[0]}")
+    return [file for files in by_trial.values() for file in files]
+
+
+def _split_of(file: Path, folder: Path) -> str:
+    """The split that a word of its path names, as on the hub.
+
+    A trial's path holds its task's name, such as fix-test-runner, so there only a whole name counts.
+    """
+    relative = str(file.relative_to(folder)).lower()
+    by_word, by_name = (
+        next((_SPLIT_NAMES[word] for word in re.split(separators, relative) if word in _SPLIT_NAMES), "train")
+        for separators in ("[^a-z]+", r"[/.]")
+    )
+    if by_word != by_name and format_of(file) == ".json" and len(list(islice(read_file(file, Columns()), 2))) == 1:
+        return by_name
+    return by_word
 
 
 def _natural_order(path: Path) -> list[Any]:

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from verifier.data.batching.rules import DataRules
 from verifier.data.columns import Columns
 from verifier.data.endings import SLOT
 from verifier.data.io.readers import Row
+from verifier.data.legacy.rules_2 import Rules2
+from verifier.data.render.completions import Piece
 from verifier.data.render.logged_prompts import read_logged
-from verifier.data.render.prompt_format import Piece, PromptFormat
+from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.layouts import Group
 from verifier.data.rows.messages import Content, Messages
 from verifier.runtime.errors import UserError
 
 
-class Rules1(DataRules):
+class Rules1(Rules2):
     version, reads_masks, merges_id_rows = None, False, False
 
     def read(self, row: Row, columns: Columns) -> Group:

@@ -1,10 +1,12 @@
 """The one place where text and messages become token ids, and the record of how, which checkpoints carry."""
 
+import copy
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -13,25 +15,19 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from verifier.data.endings import ANSWERED, SLOT, Endings, added_tokens, end_of_turn_in
 from verifier.data.limits import check_nesting, check_size
+from verifier.data.reasoning import CLOSES, OPENS
+from verifier.data.render.completions import Completions, Piece
+from verifier.data.render.control_tokens import MARK, ControlTokens
 from verifier.data.render.logged_prompts import read_logged, strip_special
 from verifier.data.render.probes import PROBES
-from verifier.data.render.template import Template
-from verifier.data.render.turns import Turns, repeated_opening
+from verifier.data.render.template import Template, read_template
+from verifier.data.render.turns import MARKS, Turns
 from verifier.data.rows.messages import Content, Messages, as_template_kwargs
+from verifier.data.transcript import STEP_TOKEN
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 
 RECORD_FILE = "prompt_format.json"
-
-
-class Piece(NamedTuple):
-    """A stretch of a chat that is tokenised by itself, as it was when the policy ran."""
-
-    content: str | np.ndarray
-    written: bool = True
-    """By the policy, and not by a tool, the user or the template."""
-    skipped: int = 0
-    """Characters at the start of a text completion that are left out, as the template has written them."""
 
 
 class PromptFormat:
@@ -61,6 +57,7 @@ class PromptFormat:
         system_prompt: str | None = None,
         prompt_suffix: str | None = None,
         chat_template_kwargs: Any = None,
+        chat_template: str | None = None,
     ) -> "PromptFormat | None":
         """The format that `model` records, else its tokenizer's own, with the settings given. None if it has none."""
         tokenizer = _load_tokenizer(tokenizer_folder or model)
@@ -70,10 +67,13 @@ class PromptFormat:
             return None
         record = json.loads((model / RECORD_FILE).read_text()) if (model / RECORD_FILE).exists() else {}
         given = {
+            "template": read_template(chat_template) if chat_template else None,
             "system_prompt": system_prompt,
             "prompt_suffix": prompt_suffix,
             "chat_template_kwargs": chat_template_kwargs,
         }
+        if chat_template:
+            record.pop("end_of_turn", None)
         loaded = cls(tokenizer, record | {name: value for name, value in given.items() if value is not None})
         if difference := loaded.difference_from(record):
             raise UserError(
@@ -102,7 +102,9 @@ class PromptFormat:
         return None
 
     def save(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = self.template  # Other tools read it from there.
+        tokenizer.save_pretrained(folder)
         (folder / RECORD_FILE).write_text(json.dumps(self.record, indent=2) + "\n")
 
     @cached_property
@@ -149,28 +151,29 @@ class PromptFormat:
             first = next((i for i, message in enumerate(completion) if message["role"] == "assistant"), 0)
             prompt, completion = prompt + completion[:first], completion[first:]  # The answers to the prompt's calls.
         roll_in, system, options = self._render_prompt(prompt, options)
-        if isinstance(completion, np.ndarray):
-            roll_out = [Piece(completion)]
-        elif isinstance(completion, str):
-            skipped = repeated_opening(self._text_of(roll_in, 4), completion)
-            text = self.endings.unpad_end(completion[skipped:])
-            if finished and self.end_of_turn:
-                text = text.rstrip() if self.endings.has_stopped(text) else text + self.end_of_turn
-            roll_out = [Piece(text, skipped=skipped)]
-        else:
+        roll_out = [Piece(completion)] if isinstance(completion, np.ndarray) else []
+        if isinstance(completion, str):
+            decoded = isinstance(prompt, str) and self._as_rendered(prompt) is not None
+            roll_out = [self._completions.of_text(self._text_of(roll_in, 4), completion, finished, decoded)]
+            if decoded:
+                roll_out = self._completions.split_stream(roll_out[0], _turns(self, options, "[]"))
+        elif isinstance(completion, list):
             turns = _turns(self, options, json.dumps(system, default=str))
-            roll_out = self._render_turns(turns, self._text_of(roll_in), completion, finished)
+            messages = self._completions.prepared(completion, open_end=True)
+            roll_out = self._completions.of_messages(turns, self._text_of(roll_in), messages, finished)
         return [Piece(roll_in, written=False), *roll_out]
 
     def offsets(self, text: str) -> np.ndarray:
-        """[tokens, 2]: the characters of `text` that each of its tokens holds."""
-        return np.array(self._backend.encode(text, add_special_tokens=False).offsets, np.int64).reshape(-1, 2)
+        """[tokens, 2]: the characters of a rendered `text` that each of its tokens holds."""
+        return np.array(self.control.encode(text)[1], np.int64).reshape(-1, 2)
 
     def tokenize(self, parts: Sequence[str | np.ndarray]) -> list[np.ndarray]:
         """Ids for each rendered part. A text that repeats is tokenised once."""
         texts = list(dict.fromkeys(part for part in parts if isinstance(part, str)))
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        ids = {text: np.array(encoding.ids, np.int32) for text, encoding in zip(texts, encodings, strict=True)}
+        plain = [text for text in texts if MARK not in text]
+        encodings = self._backend.encode_batch_fast(plain, add_special_tokens=False)
+        ids = {text: np.array(encoding.ids, np.int32) for text, encoding in zip(plain, encodings, strict=True)}
+        ids |= {text: np.array(self.control.encode(text)[0], np.int32) for text in texts if MARK in text}
         return [ids[part] if isinstance(part, str) else part for part in parts]
 
     def token_texts(self, ids: np.ndarray) -> list[str]:
@@ -198,7 +201,10 @@ class PromptFormat:
         check_size(tools, kwargs)
         if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
             raise UserError("tools must be a list of JSON schemas")
-        options = {"tools": tools or None, "kwargs": self.template_kwargs | as_template_kwargs(kwargs)}
+        options = {
+            "tools": self.control.escape(tools) or None,
+            "kwargs": self.template_kwargs | as_template_kwargs(kwargs),
+        }
         return json.dumps(options, default=str)
 
     @cached_property
@@ -211,14 +217,14 @@ class PromptFormat:
             return prompt, [], options
         logged: Messages = []
         if isinstance(prompt, str):
-            for text in (self.endings.unpad_start(prompt), prompt):
-                if self.is_rendered(text):
-                    return self._bare.bos + text.removeprefix(self._bare.bos), [], options
+            if rendered := self._as_rendered(prompt):
+                return rendered, [], options
             logged, kwargs = read_logged(_template(self, options), prompt)
             if logged:  # Its text holds the tools already.
                 options = self._options(None, json.loads(options)["kwargs"] | kwargs)
             prompt = logged or [{"role": "user", "content": prompt}]
         messages = self._with_system(prompt if logged else self._with_suffix(prompt))
+        messages = self._completions.prepared(messages, open_end=messages[-1]["role"] == "assistant")
         system = messages[:1] if messages[0]["role"] == "system" else []
         template = _template(self, options)
         if messages[-1]["role"] != "assistant":
@@ -226,6 +232,11 @@ class PromptFormat:
         context = template.render(messages[:-1], reply=True)
         begun, _ = _turns(self, options, json.dumps(system, default=str)).reply(context, messages[-1], finished=False)
         return context + begun, system, options
+
+    def _as_rendered(self, prompt: str) -> str | None:
+        """With one BOS and no padding, if it has been through the template already."""
+        text = next(filter(self.is_rendered, (self.endings.unpad_start(prompt), prompt)), None)
+        return text and self._bare.bos + text.removeprefix(self._bare.bos)
 
     def _with_system(self, messages: Messages) -> Messages:
         if self.system_prompt is None or messages[0]["role"] == "system":
@@ -240,28 +251,23 @@ class PromptFormat:
         content = messages[last]["content"].removesuffix(self.prompt_suffix) + self.prompt_suffix
         return [*messages[:last], messages[last] | {"content": content}, *messages[last + 1 :]]
 
-    def _render_turns(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
-        if messages[0]["role"] != "assistant":
-            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
-        starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        pieces = []
-        for start, stop in zip(starts, [*starts[1:], len(messages)], strict=True):
-            if start == len(messages) - 1:
-                pieces.append(Piece(self._last_reply(turns, context, messages[start], finished)))
-            else:
-                text, between = turns.exchange(
-                    context, messages[start], messages[start + 1 : stop], stop < len(messages)
-                )
-                pieces += [Piece(text), Piece(between, written=False)]
-                context = between
-        return pieces
+    @cached_property
+    def _completions(self) -> Completions:
+        return Completions(self.endings, self.end_of_turn, self.control)
 
-    def _last_reply(self, turns: Turns, context: str, message: dict[str, Any], finished: bool) -> str:
-        content = self.endings.unpad_end(message["content"])
-        if finished and self.endings.has_stopped(content) and not message.get("tool_calls"):
-            content, finished = content.rstrip(), False  # It holds its own end token.
-        text, end = turns.reply(context, message | {"content": content}, finished)
-        return text + (end or self.end_of_turn) * finished
+    @cached_property
+    def control(self) -> ControlTokens:
+        """The special tokens, and any other added token that the template writes between turns.
+
+        Those that it writes only inside a reply, around reasoning or a call, are the policy's to write.
+        """
+        between, inside = _turns(self, "{}", "[]").template_texts()
+        at_boundaries = {token for text in between for token in self._added_tokens.findall(text)}
+        in_replies = {token for text in inside for token in self._added_tokens.findall(text)}
+        tokens = {*self._bare.special_tokens} - in_replies | at_boundaries | {self.end_of_turn}
+        tokens = {token for token in tokens if not re.fullmatch(f"{OPENS}|{CLOSES}", token)} - {STEP_TOKEN}
+        phrases = [text for text in inside if tokens.intersection(self._added_tokens.findall(text))]
+        return ControlTokens(self._backend, set(filter(self._added_tokens.fullmatch, tokens)), phrases, MARKS)
 
     def _text_of(self, roll_in: str | np.ndarray, last_tokens: int = 0) -> str:
         return roll_in if isinstance(roll_in, str) else self.decode(roll_in[-last_tokens:].tolist())

@@ -6,18 +6,34 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from verifier.data.reasoning import REASONING_FIELDS
-from verifier.data.rows.messages import Messages, reasoning_of
+from verifier.data.rows.dialects.message import one_reasoning
+from verifier.data.rows.messages import Messages
 from verifier.runtime.errors import UserError
 
 _TODAY = datetime(2025, 1, 1)  # Templates that print the date would give other ids each day.
 _DATE = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 _RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+
+
+def read_template(name: str) -> str:
+    """A Jinja file, or one of those beside this module by its name."""
+    shipped = Path(__file__).with_name(f"{Path(name).name}.jinja")
+    path = Path(name).expanduser()
+    try:
+        return (shipped if name == shipped.stem and shipped.is_file() else path).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise UserError(f"--chat-template is a Jinja file or chatml, and {name} cannot be read: {error}") from error
+
+
+def reasoning_of(message: dict[str, Any]) -> str:
+    return one_reasoning(message.get(field) for field in REASONING_FIELDS)
 
 
 class Template:
@@ -81,7 +97,8 @@ class Template:
                 if not (lost := [name for mark, name in names.items() if mark not in text]):
                     return form
                 cause = "the chat template drops" if self.source else "the model has no chat template to write"
-                errors.append(UserError(f"{cause} {lost[0]}: give the roll-out as text or as token ids"))
+                cure = "train with a --chat-template that writes it, such as chatml, or give the roll-out as token ids"
+                errors.append(UserError(f"{cause} {lost[0]}: {cure}"))
             except UserError as error:
                 errors.append(error)
         raise errors[0]

@@ -6,15 +6,18 @@ reasoning and its content, which some templates would trim or drop.
 
 import re
 from bisect import bisect_left
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from verifier.data.reasoning import CLOSES, REASONING_FIELDS
-from verifier.data.render.template import Template
-from verifier.data.rows.messages import Messages, reasoning_of
+from verifier.data.reasoning import CLOSES, OPENS, REASONING_FIELDS
+from verifier.data.render.template import Template, reasoning_of
+from verifier.data.rows.dialects.message import tool_call
+from verifier.data.rows.messages import Messages
 from verifier.runtime.errors import UserError
 
 _QUESTION, _REASONING, _CONTENT = "@question@", "@reasoning@", "@content@"
+MARKS = (_QUESTION, _REASONING, _CONTENT)
 _MARKS = re.compile(f"({_REASONING}|{_CONTENT})")
 _UNITS = re.compile(r"<[^<>]*>|.", re.DOTALL)
 
@@ -68,6 +71,28 @@ class Turns:
         if history.startswith(self._opening) and body.endswith(earlier) and not reasoning_of(message):
             frame = frame.removeprefix(body.removesuffix(earlier))  # Qwen3 gives only its last reply an empty <think>.
         return self._fill(frame, context, message, True) + end, between.removeprefix(end)
+
+    def template_texts(self) -> tuple[list[str], list[str]]:
+        """What the template itself writes: between turns, and inside a reply that reasons or calls a tool."""
+        question, said = {"role": "user", "content": "?"}, {"role": "assistant", "content": _CONTENT}
+        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(_CONTENT, {}, "call00001")]}
+        result = {"role": "tool", "content": "?", "name": "f", "tool_call_id": "call00001"}
+        between, inside = [], []
+        with suppress(UserError):  # Each of these is refused by some template.
+            between.append(self._template.apply([question, {"role": "assistant", "content": "?"}, question], True))
+        with suppress(UserError):
+            between.append(self._template.apply([{"role": "system", "content": "?"}, question], reply=True))
+        with suppress(UserError):
+            between.append(self.exchange("", call, [result], more=True)[1])
+        for reply in (said, said | {"reasoning_content": "?"}, call):
+            with suppress(UserError):
+                inside += _MARKS.split(self._frame(reply)[0])[::2]
+        return between, inside
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What stands before each reply: the generation prompt, less any reasoning that it opens."""
+        return re.split(f"{OPENS}|{CLOSES}", self._generation_prompt)[0].lstrip()
 
     def _render(self, messages: Messages, reply: bool) -> str:
         return self._template.render([*self._start, *messages], reply).partition(_QUESTION)[2]

@@ -1,13 +1,92 @@
-"""Where the prompt ends in a whole chat, and in a pair of them. The RL adapters import this, so it needs no numpy."""
+"""A chat in any dialect as messages, and where its prompt ends. The RL adapters import this, so it needs no numpy."""
 
+import json
+import reprlib
+from contextlib import suppress
 from typing import Any
 
+from verifier.data.limits import check_nesting, check_text
+from verifier.data.rows.dialects import is_entry, read_messages
+from verifier.data.rows.dialects.message import Message, as_json, message, refuse_unknown, split_content
 from verifier.runtime.errors import UserError
 
+_ENTRIES = ("steps", "messages", "conversations")
+"""Where an object that is a whole chat has them: ATIF's, a request's or mini-swe-agent's, and ShareGPT's."""
+_BESIDE_ENTRIES = {
+    *("system", "tools", "agent", "schema_version", "session_id", "trajectory_id", "notes", "final_metrics"),
+    *("subagent_trajectories", "info", "trajectory_format", "instance_id"),
+}
 
-def split_chat(messages: Any) -> tuple[Any, Any]:
-    """The prompt, and all from the assistant's first message on."""
-    turns = messages if isinstance(messages, list | tuple) else ()
-    if not (first := next((i for i, message in enumerate(turns) if message["role"] == "assistant"), 0)):
+
+def as_messages(chat: Any) -> list[Any]:
+    """From a list of entries, one entry, or an object that holds the list. What has been read before is kept."""
+    entries, system = [chat] if isinstance(chat, dict) else chat, None
+    if isinstance(entries, list) and entries and all(type(entry) is Message for entry in entries):
+        return entries
+    if key := _entries_key(chat):
+        refuse_unknown(chat, "a chat", {key, *_BESIDE_ENTRIES})
+        entries, system = chat[key], chat.get("system")
+    if not isinstance(entries, list | tuple) or not entries or not all(isinstance(x, dict) for x in entries):
+        raise UserError(f"expected messages, and found {reprlib.repr(chat)}")
+    check_nesting(list(entries))
+    messages = with_system(read_messages(list(entries)), system)
+    for found in messages:
+        check_text(found["content"])
+        if len(found) > 2:
+            check_text(as_json(found | {"content": ""}))
+    return messages
+
+
+def parsed_chat(cell: Any) -> Any:
+    """Data sets often hold a whole chat as JSON text, since its shape differs by row."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def looks_like_chat(cell: Any) -> bool:
+    chat = parsed_chat(cell)
+    entries = chat[key] if (key := _entries_key(chat)) else chat
+    return isinstance(entries, list) and bool(entries) and is_entry(entries[0])
+
+
+def tools_in(chat: Any) -> Any:
+    """The tool schemas that a chat carries with it, if any."""
+    if not _entries_key(chat):
+        return None
+    agent = chat.get("agent")
+    return parsed_chat(agent.get("tool_definitions") if isinstance(agent, dict) else chat.get("tools")) or None
+
+
+def with_system(messages: list[Any], system: Any) -> list[Any]:
+    """Anthropic's form and ShareGPT keep the system prompt beside the messages."""
+    if not system or messages[0]["role"] == "system":
+        return messages
+    return [message("system", split_content(system)[0]), *messages]
+
+
+def split_chat(chat: Any) -> tuple[list[Any], list[Any]]:
+    """The prompt, and all from the policy's first reply on."""
+    messages = as_messages(chat)
+    prompt = prompt_of_chat(messages)
+    if not 0 < len(prompt) < len(messages):
         raise UserError("a chat needs a prompt and then an assistant message")
-    return list(turns[:first]), list(turns[first:])
+    return prompt, messages[len(prompt) :]
+
+
+def prompt_of_chat(chat: Any) -> list[Any]:
+    """All before the policy's first reply. A greeting before the user's first message is no reply."""
+    messages = as_messages(chat)
+    replies = [i for i, found in enumerate(messages) if found["role"] == "assistant"]
+    asked = next((i for i, found in enumerate(messages) if found["role"] == "user"), 0)
+    greets = replies and replies[0] + 1 == asked and "tool_calls" not in messages[replies[0]]
+    if greets and (len(replies) > 1 or replies[0] == 0):
+        del replies[0]
+    return messages[: min(replies, default=len(messages))]
+
+
+def _entries_key(chat: Any) -> str | None:
+    if not isinstance(chat, dict) or is_entry(chat):
+        return None
+    return next((key for key in _ENTRIES if isinstance(chat.get(key), list)), None)

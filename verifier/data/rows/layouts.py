@@ -1,22 +1,25 @@
 """One row of any layout (tokens, text, steps, a chat or a pair) as a transcript for each roll-out."""
 
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from verifier.data.columns import PAIR_ROLES, Columns
+from verifier.data.endings import FINISH_REASONS
 from verifier.data.io.arrow import without_padding
 from verifier.data.io.csv_file import spelt
 from verifier.data.io.readers import Row
-from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, as_label
+from verifier.data.labels import CORRECT, INCORRECT, LabelScale, as_label, outcome_of_steps
 from verifier.data.limits import text_size
-from verifier.data.rows.chats import split_chat
-from verifier.data.rows.messages import Content, as_content, refuse_media
+from verifier.data.rows.chats import looks_like_chat, parsed_chat, split_chat, tools_in, with_system
+from verifier.data.rows.dialects.message import refuse_media
+from verifier.data.rows.hints import find_content, find_label
+from verifier.data.rows.messages import Content, as_content
 from verifier.data.rows.pairs import read_pair
 from verifier.data.rows.problems import problem_of_row
 from verifier.data.transcript import Transcript
-from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, located
 
 COLLECTED = {"tokenizer_fingerprint", "prompt_format"}
@@ -61,28 +64,32 @@ class Group:
 
 def read_group(row: Row, columns: Columns) -> Group:
     refuse_media(row)
-    keys = columns.content_keys(row)
+    keys = find_content(row, columns)
+    cells = {role: row[key] for role, key in keys.items()}
     if pair := "chosen" in keys:
-        prompt, completions = read_pair(*(row[keys[role]] if role in keys else None for role in PAIR_ROLES))
+        prompt, completions = read_pair(*map(cells.get, PAIR_ROLES))
         prompts, flat, shared_prompt = [prompt] * 2, False, True
     elif "messages" in keys:
+        cells["messages"] = without_padding(parsed_chat(cells["messages"]))
+        system = without_padding(row[key]) if (key := columns.find("system", row)) else None
         with located(f"column {keys['messages']!r}"):
-            prompt, completion = split_chat(as_content(row[keys["messages"]]))
-        prompts, completions, flat, shared_prompt = [prompt], [completion], True, True
+            asked, completion = split_chat(cells["messages"])
+        prompts, completions, flat, shared_prompt = [with_system(asked, system)], [completion], True, True
     else:
         completions, flat = _read_completions(row, keys["completion"], columns)
         prompts, shared_prompt = _read_prompts(row, keys["prompt"], len(completions))
+    own_tools = without_padding(next(filter(None, map(tools_in, cells.values())), None))
 
     count = len(completions)
     finished = [True] * count
     if columns.finished_key:
-        finished = [flag == CORRECT for flag in read_labels(row, columns.require("finished", row), count)]
+        finished = _read_finished(row, columns.require("finished", row), count)
     tools, kwargs = (
         template_option(row, columns, role, kind) for role, kind in (("tools", list), ("template_kwargs", dict))
     )
     masks = _read_masks(row, columns, completions, flat)
     transcripts = [
-        Transcript(prompt, completion, ended, tools=tools, template_kwargs=kwargs, mask=mask)
+        Transcript(prompt, completion, ended, tools=tools or own_tools, template_kwargs=kwargs, mask=mask)
         for prompt, completion, ended, mask in zip(prompts, completions, finished, masks, strict=True)
     ]
     if columns.steps:
@@ -93,13 +100,13 @@ def read_group(row: Row, columns: Columns) -> Group:
 
 
 def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:
-    """The group's transcripts with their labels. A solution with a label for each step is correct if they all are."""
+    """The group's transcripts with their labels."""
     items = group.transcripts
     if group.pair:
         return [items[0]._replace(label=CORRECT), items[1]._replace(label=INCORRECT)]
-    key = columns.require("label", row)
+    key = find_label(row, columns)
     cell = row[key]
-    by_step = columns.steps and isinstance(cell, list) and (group.flat or _is_list_of(cell, list))
+    by_step = columns.steps and isinstance(cell, list) and (group.flat or is_list_of(cell, list))
     if not by_step or (group.flat and len(cell) == 1 < len(items[0].step_ends)):
         return [item._replace(label=x) for item, x in zip(items, read_labels(row, key, len(items)), strict=True)]
     check_parallel(key, cells := [cell] if group.flat else cell, len(items))
@@ -110,27 +117,17 @@ def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:
                 f"a solution has {len(item.step_ends)} steps, and column {key!r} must have a label for each"
             )
         labels = read_labels({key: given}, key, len(given))
-        outcome = min(labels, key=lambda label: (label % UNFINISHED, label))
-        labelled.append(item._replace(label=outcome, step_labels=tuple(labels)))
+        labelled.append(item._replace(label=outcome_of_steps(labels), step_labels=tuple(labels)))
     return labelled
-
-
-def say_how_lists_are_read(row: Row, columns: Columns) -> None:
-    """TRL's layout for steps has the column names of our layout for groups, so only the user can tell them apart."""
-    key = columns.content_keys(row).get("completion")
-    if key and _is_list_of(row[key], str):
-        reading = "the steps of one solution, as --steps says"
-        if not columns.steps:
-            reading = "separate roll-outs of one prompt. If they are one solution's steps, pass --steps"
-        log.info("Reading each list in column %r as %s.", key, reading)
 
 
 def _read_completions(row: Row, key: str, columns: Columns) -> tuple[list[Any], bool]:
     cell, label_key = row[key], columns.find("label", row)
     if columns.steps:
-        return (cell, False) if _is_list_of(cell, list) else ([cell], True)
+        return (cell, False) if is_list_of(cell, list) else ([cell], True)
     flat = not (
-        _is_list_of(cell, str, list)
+        is_list_of(cell, str, list)
+        or _are_chat_objects(cell)
         or (cell == [] and key.lower() != "completion")
         or _are_choices(cell, key, row[label_key] if label_key else None)
     )
@@ -140,11 +137,24 @@ def _read_completions(row: Row, key: str, columns: Columns) -> tuple[list[Any], 
 
 def _read_prompts(row: Row, key: str, count: int) -> tuple[list[Content], bool]:
     cell = row[key]
-    shared = not (_is_list_of(cell, list) or (cell == [] and not count))
+    shared = not (is_list_of(cell, list) or _are_chat_objects(cell) or (cell == [] and not count))
     with located(f"column {key!r}"):
         prompts = [as_content(cell)] * count if shared else [as_content(item) for item in cell]
     check_parallel(key, prompts, count)
     return prompts, shared
+
+
+def _read_finished(row: Row, key: str, count: int) -> list[bool]:
+    """From flags, or from the reasons that a server gave for stopping."""
+    cells = row[key] if isinstance(row[key], list) else [row[key]]
+    flags = [FINISH_REASONS.get(cell.strip().lower(), cell) if isinstance(cell, str) else cell for cell in cells]
+    try:
+        return [flag == CORRECT for flag in read_labels({key: flags}, key, count)]
+    except UserError as error:
+        raise UserError(
+            f"column {key!r} must have, for each of the {count} roll-outs, true, false, or a finish reason "
+            f"such as stop or length, and has {reprlib.repr(row[key])}"
+        ) from error
 
 
 def _read_masks(row: Row, columns: Columns, completions: list[Any], flat: bool) -> list[Any]:
@@ -159,7 +169,7 @@ def _read_masks(row: Row, columns: Columns, completions: list[Any], flat: bool) 
 
 
 def as_mask(cell: Any, length: int) -> np.ndarray:
-    mask = np.asarray(cell) if isinstance(cell, np.ndarray) or not _is_list_of(cell, list) else np.empty(())
+    mask = np.asarray(cell) if isinstance(cell, np.ndarray) or not is_list_of(cell, list) else np.empty(())
     if mask.shape != (length,) or mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
         raise UserError(f"a roll-out has {length} tokens, and its roll_outs_mask must have a 0 or a 1 for each")
     return mask.astype(bool)
@@ -194,12 +204,24 @@ def check_parallel(key: str, values: Any, count: int) -> None:
 
 def _are_choices(cell: Any, key: str, label: Any) -> bool:
     """Whether messages are several replies to one prompt, and not the turns of one."""
-    if not _is_list_of(cell, dict) or any(not isinstance(x, dict) or x.get("role") != "assistant" for x in cell):
+    if not is_list_of(cell, dict) or any(not isinstance(x, dict) or x.get("role") != "assistant" for x in cell):
         return False
     if label is not None:
         return isinstance(label, list)
     return key.lower() == "completions" or (len(cell) > 1 and key.lower() != "completion")
 
 
-def _is_list_of(value: Any, *kinds: type) -> bool:
+def _are_chat_objects(cell: Any) -> bool:
+    """Such as a list of ATIF trajectories."""
+    return is_list_of(cell, dict) and looks_like_chat(cell[0])
+
+
+def is_list_of(value: Any, *kinds: type) -> bool:
     return isinstance(value, list) and any(isinstance(item, kinds) for item in value[:1])
+
+
+def check_scale(scale: LabelScale, row: Row, columns: Columns, place: str) -> None:
+    """Where we wrote the row, or it says that the roll-out was cut off, its 2 does mean unfinished."""
+    key = columns.find("label", row)
+    if key and not row.keys() >= COLLECTED and row.get("finished") is not False:
+        scale.check(row[key], place)

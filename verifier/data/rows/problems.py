@@ -18,8 +18,8 @@ def problem_of_row(row: dict[str, Any], prompts: Iterable[Content], columns: Col
 
     None for a row whose roll-ins do not show where the prompt ends, which is then a problem by itself.
     """
-    if columns.problem_key:
-        return _by_key(row[columns.require("problem", row)], columns.problem_key)
+    if key := columns.require("problem", row) if columns.problem_key else columns.find("problem", row):
+        return _by_key(row[key], key)
     distinct = list({id(prompt): prompt for prompt in prompts}.values())
     if distinct and isinstance(distinct[0], np.ndarray) and (key := columns.find("question", row)):
         text = row[key]

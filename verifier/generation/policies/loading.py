@@ -23,7 +23,7 @@ def policy_format(config: GenerationConfig, system_prompt: str | None) -> Prompt
     try:
         folder = find_model(name, weights=False)
         if prompt_format := PromptFormat.load(
-            folder, None, system_prompt, config.prompt_suffix, config.chat_template_kwargs
+            folder, None, system_prompt, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
         ):
             return prompt_format
     except UserError as error:

@@ -43,9 +43,9 @@ def to_transformers(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
     settings: dict[str, Any] = {"dtype": _name(dtype)}
     if getattr(model.config, "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"
-    if model.head_design.regresses:
+    if model.head_design.is_critic:
         save_model(folder, model, _weights(model, dtype), **settings)
-        return "Load it with `AutoModelForTokenClassification`. Its output, clamped to [0, 1], is the value."
+        return f"Load it with `AutoModelForTokenClassification`. {how_to_read(model)}"
     kind, config = type(model.model), type(model.config)
     base = next(x for x in kind.__mro__[1:] if issubclass(x, PreTrainedModel))
     names = {"module": kind.__module__, "backbone": kind.__name__, "base": base.__name__, "config": config.__name__}
@@ -53,10 +53,9 @@ def to_transformers(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
     (folder / "modeling_value.py").write_text(text)
     auto_map = {"AutoModelForTokenClassification": "modeling_value.ValueModel"}
     save_model(folder, model, _weights(model, dtype), auto_map=auto_map, **settings)
-    value = "`logits.softmax(-1)[..., 1]`" if model.num_labels > 1 else "`logits[..., 0].sigmoid()`"
     return (
         f"Load it with `AutoModelForTokenClassification.from_pretrained(path, trust_remote_code=True)`. "
-        f"The value is {value}. Do not leave that option out, or use another Auto class: the head would be random."
+        f"Do not leave that option out, or use another Auto class: the head would be random. {how_to_read(model)}"
     )
 
 
@@ -68,6 +67,8 @@ def to_reward_model(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
             f"the reward-model layout holds the paper's head on Qwen2 or Qwen3, and this is a {model.head_design.kind} "
             f"head on {family}: use --to transformers, or verifier serve"
         )
+    if model.record.scale != "logit":
+        raise UserError("the reward-model layout holds a logit, and this head gives values: use --to transformers")
     last, meaning = weights["score.2.weight"], "the value"
     if len(last) > 1:
         weights["score.2.weight"] = last[1:2] - last[:1]
@@ -82,9 +83,25 @@ def to_reward_model(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
     save_model(folder, model, weights, architectures=[_REWARD_MODELS[family]], dtype=_name(dtype), **labels)
     servers = "vLLM or SGLang" if family == "qwen2" else "SGLang"
     return (
-        f"Serve it with {servers} as a reward model, on ids that end with the end-of-turn token. The sigmoid of the "
+        f"Serve it with {servers} as a reward model, on ids that end with {_value_token(model)}. The sigmoid of the "
         f"last token's logit is {meaning}. Do not load it with transformers' Auto classes: the head would be random."
     )
+
+
+def how_to_read(model: ValueModel) -> str:
+    """For a reader without this package: what the head's record says, in words."""
+    formula = "`logits.softmax(-1)[..., 1]`" if model.num_labels > 1 else "`logits[..., 0].sigmoid()`"
+    if model.record.scale == "value":
+        formula = "its output, clamped to [0, 1], with no sigmoid"
+    warning = model.record.warning("any other value")
+    reading = f"The value is {formula}. Read a roll-out's at {_value_token(model)}"
+    return f"{reading}: {warning}." if warning else f"{reading}."
+
+
+def _value_token(model: ValueModel) -> str:
+    if model.record.tokens == "steps":
+        return "the last token of the last step, before the end-of-turn token"
+    return "the end-of-turn token of the policy's last reply"
 
 
 def _weights(model: ValueModel, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -13,8 +13,8 @@ import xxhash
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import checksum
 
-VALIDATION_FILE, MANIFEST_FILE = "validation.json", "manifest.json"
-LOWER_IS_BETTER = ("loss", "brier", "calibration_error")
+VALIDATION_FILE, MANIFEST_FILE, STATE_FILE = "validation.json", "manifest.json", "run_state.json"
+LOWER_IS_BETTER = ("loss", "brier", "calibration_error", "mse_ratio")
 HIGHER_IS_BETTER = ("auroc_within", "auroc_last", "auroc", "accuracy", "f1", "explained_variance")
 
 

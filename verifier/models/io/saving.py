@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
 
 from verifier.models.io.storage import FORMAT_VERSION
+from verifier.models.io.stored_record import RECORD_KEY
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
 
@@ -21,7 +23,7 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
     """Write `weights`, the model's whole state dict, in the paper's names, or as a stock token classifier."""
     names = ["incorrect", "correct", "unfinished"][: model.num_labels] if model.num_labels > 1 else ["correct"]
     architecture = type(model.config).__name__.removesuffix("Config") + "ForClassifier"
-    if model.head_design.regresses:
+    if model.head_design.is_critic:
         architecture, prefix, head = token_classifier_names(model.config)
         weights = {"score.bias": weights["score.weight"].new_zeros(1)} | weights
         weights = {re.sub(r"^model\b", prefix, re.sub(r"^score\b", head, name)): x for name, x in weights.items()}
@@ -34,6 +36,7 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
         "id2label": dict(enumerate(names)),
         "label2id": {name: label for label, name in enumerate(names)},
         "verifier_format_version": FORMAT_VERSION,
+        RECORD_KEY: asdict(model.record),
     }
     # transformers 4, which the paper's code uses, would silently take its own default for the rotary embedding.
     rope = dict(config.get("rope_parameters") or {})

@@ -18,10 +18,12 @@ from transformers import (
 
 from verifier.models.backbone import TREE_FAMILIES, Backbone
 from verifier.models.exactness import choose_path
+from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
 from verifier.models.io.folders import weight_files
 from verifier.models.io.mapped import HALVES, fp32_by_layer, fp32_copy, stored_dtypes
 from verifier.models.io.stored_heads import read_head, read_weights
+from verifier.models.io.stored_record import read_record
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
@@ -98,6 +100,11 @@ def head_of(folder: Path) -> Head | None:
     return read_head(folder, _load_whole_config(folder))[0]
 
 
+def record_of(folder: Path) -> HeadRecord:
+    head = head_of(folder)
+    return read_record(folder, _load_whole_config(folder), head) if head else HeadRecord("none")
+
+
 def load_model(
     folder: Path,
     new_head: Head | None = None,
@@ -153,6 +160,7 @@ def load_model(
     model = ValueModel(text, backbone, head)
     if keep:
         model.score.load_state_dict(weights)
+        model.record = read_record(folder, whole, head)
     return model
 
 

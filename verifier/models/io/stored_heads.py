@@ -25,15 +25,12 @@ def read_head(folder: Path, config: Any) -> tuple[Head | None, dict[str, Tensor]
         return None, {}
     if critic and "bias" in weights and not weights["bias"].any():
         del weights["bias"]
-    trained_at: Any = "steps" if "ForProcessReward" in architecture else "tokens"
-    if architecture.endswith(("ForSequenceClassification", "ForRewardModel")):
-        trained_at = "end"
     if weights.keys() == {"0.weight", "2.weight"}:
         return Head(len(weights["2.weight"])), weights
     if weights.keys() == {"0.weight", "0.bias", "2.weight", "2.bias"}:
-        return Head(len(weights["2.weight"]), "mlp", True, False, trained_at), weights
+        return Head(len(weights["2.weight"]), "mlp", True, False), weights
     if weights.keys() - {"bias"} == {"weight"}:
-        return Head(len(weights["weight"]), "linear", "bias" in weights, critic, trained_at), weights
+        return Head(len(weights["weight"]), "linear", "bias" in weights, critic), weights
     raise UserError(f"{folder} has a head of another design: {', '.join(sorted(found))}")
 
 

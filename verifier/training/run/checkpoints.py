@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
 
-from verifier.models.io.folders import MANIFEST_FILE, best_checkpoint, checkpoints, unless_held
+from verifier.models.io.folders import MANIFEST_FILE, STATE_FILE, best_checkpoint, checkpoints, unless_held
 from verifier.models.io.storage import FORMAT_VERSION
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
@@ -22,7 +22,7 @@ from verifier.runtime.files import checksum, publish, sync
 from verifier.runtime.ranks import Ranks
 from verifier.training.run.shards import Shard, write_shards
 
-STATE_FILE, OPTIMIZER_FOLDER = "run_state.json", "optimizer"
+OPTIMIZER_FOLDER = "optimizer"
 _DRAFT, _TRASH = ".saving", ".deleting"
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # One process is fine.

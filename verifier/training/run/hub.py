@@ -6,9 +6,9 @@ from queue import SimpleQueue
 
 from huggingface_hub import HfApi
 
-from verifier.models.io.folders import MANIFEST_FILE, weight_files
+from verifier.models.io.folders import MANIFEST_FILE, STATE_FILE, weight_files
 from verifier.runtime.console import log
-from verifier.training.run.checkpoints import OPTIMIZER_FOLDER, STATE_FILE
+from verifier.training.run.checkpoints import OPTIMIZER_FOLDER
 
 _PATIENCE, _SLOWEST_RATE = 60, 5e6  # seconds, bytes a second
 

@@ -12,6 +12,7 @@ FIXED_SETTINGS = (
     "total_batch_size",
     "small_group_size",
     "max_length",
+    "truncation",
     "head",
     "num_labels",
     "train_bt_model",
@@ -27,8 +28,16 @@ FIXED_SETTINGS = (
 _CAUSES = {
     "model": ("model_path",),
     "model's content": ("model_path",),
-    "prompt format": ("tokenizer_path", "system_prompt", "prompt_suffix", "chat_template_kwargs"),
-    "training data": ("data_path", "label_key", "prompt_key", "completion_key", "eval_size", "validation_data_path"),
+    "prompt format": ("tokenizer_path", "system_prompt", "prompt_suffix", "chat_template", "chat_template_kwargs"),
+    "training data": (
+        "data_path",
+        "label_key",
+        "prompt_key",
+        "completion_key",
+        "messages_key",
+        "eval_size",
+        "validation_data_path",
+    ),
     "validation data": ("validation_data_path", "eval_size"),
 }
 

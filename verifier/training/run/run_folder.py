@@ -61,7 +61,7 @@ class RunFolder:
         inputs, step = self.inputs, trainer.steps_taken
 
         def write_model(weights: dict[str, Tensor], folder: Path) -> None:
-            card = model_card(inputs.config, inputs.objective, step)
+            card = model_card(trainer.model, inputs.config, inputs.objective, step)
             write_model_folder(folder, trainer.model, weights, inputs.prompt_format, card)
 
         state = RunState(

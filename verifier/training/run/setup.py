@@ -89,7 +89,7 @@ def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
     folder = checkpoint if checkpoint and not config.lora_rank else inputs.base
     model = load_trainable(folder, config, mapped=config.sharding == "fsdp" and ranks.size > 1)
-    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks)
+    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks, inputs.train.table.has_step_labels)
     if checkpoint and saved:
         trainer.steps_taken = saved.step
         trainer.optimizer.updates, trainer.optimizer.skipped_in_a_row = saved.updates, saved.skipped_in_a_row

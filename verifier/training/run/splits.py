@@ -7,7 +7,7 @@ from verifier.data.batching.rules import DataRules
 from verifier.data.batching.token_table import open_token_table
 from verifier.data.io.sources import Source, choose_split, open_splits
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.rows.layouts import say_how_lists_are_read
+from verifier.data.rows.advice import advise
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag, located
 from verifier.training.config import TrainConfig
@@ -20,11 +20,11 @@ def load_splits(
 
     def load(source: Source) -> RollOuts:
         table = open_token_table(source, config, prompt_format, rules)
-        return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels)
+        return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels, config.truncation)
 
     splits = open_splits(config.data_path)
     train = load(source := choose_split(splits, "train"))
-    say_how_lists_are_read(next(source.rows(config))[1], config)
+    advise(source, config)
     prompt_format = _format_of(train, prompt_format, config)
     if config.data_num_response:
         _check_group_sizes(train, config.data_num_response)
@@ -62,6 +62,8 @@ def _format_of(data: RollOuts, prompt_format: PromptFormat | None, config: Train
     for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs"):
         if getattr(config, name) is not None and prompt_format.record.get(name) != collected.record.get(name):
             raise UserError(f"{flag(name)} is not the one that the data was collected with")
+    if config.chat_template and prompt_format.template != collected.template:
+        raise UserError("--chat-template is not the one that the data was collected with")
     return collected
 
 

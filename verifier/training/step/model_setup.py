@@ -4,18 +4,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
+from verifier.data.example import Example
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.backbone import Backbone
 from verifier.models.exactness import check_length
+from verifier.models.head_record import HeadRecord, Tokens
 from verifier.models.heads import Head
 from verifier.models.io.folders import find_model
 from verifier.models.io.saving import token_classifier_names
 from verifier.models.io.storage import check_has_weights, head_of, load_config, load_lm_head, load_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
+from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.training.config import TrainerConfig
@@ -61,9 +65,34 @@ def new_head(config: TrainerConfig) -> Head:
     return Head(config.num_labels or 3, config.head or "mlp")
 
 
+def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwise: bool) -> HeadRecord:
+    """What training will teach the head. `stepwise`: the data has labels for steps."""
+    scale = objective.output_is or ("value" if head.is_critic else "logit")
+    if scale == "value" and head.labels > 1:
+        raise UserError(f"{type(objective).__name__} takes the output for the value itself, so it needs --num-labels 1")
+    if not objective.output_is and head.is_critic:
+        log.warning(
+            f"the linear head's output will be read as the value itself. If {type(objective).__name__} takes it "
+            'for a logit, give the class `output_is = "logit"`'
+        )
+    tokens: Tokens = "steps" if stepwise else _tokens_read(objective)
+    return HeadRecord(tokens, scale, config.max_length, config.truncation)
+
+
+def _tokens_read(objective: Objective) -> Tokens:
+    """Found by asking it, on a roll-out of eight tokens."""
+    example = Example.of(np.zeros(13, np.int64), start=5, label=0)
+    read = set(unshared_targets(objective, [example] * objective.item_size).read.tolist())
+    if read >= set(example.labelled.tolist()):
+        return "all"
+    return "last" if read == {example.end - 1} else "some"
+
+
 def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
     tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-    return PromptFormat.load(base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs)
+    return PromptFormat.load(
+        base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
+    )
 
 
 def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) -> ValueModel:

@@ -13,6 +13,7 @@ from verifier.data.labels import success
 from verifier.evaluation import metrics
 from verifier.models.values import log_odds
 from verifier.objectives import Objective, Output
+from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, show_table
 from verifier.runtime.errors import UserError
 from verifier.training.step.collate import Collator, prefetch
@@ -47,20 +48,22 @@ def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Seq
         return {"val/n_rollouts": len(scored)}
 
     targets, problems = success(data.sampler_index.labels), data.sampler_index.groups
-    last, correct = np.array([row[-1] for row in scores]), targets >= 0.5
-    within = metrics.aurocs_within(last, correct, problems)
+    last, outcomes = np.array([row[-1] for row in scores]), targets
+    within = metrics.aurocs_within(last, outcomes, problems)
+    values = torch.from_numpy(last).double().sigmoid().numpy()
     if stepwise := any(item.step_labels is not None for item in scored):  # Each step then counts by its own label.
         labels = [
             np.full(len(x.scores), y) if x.step_labels is None else x.step_labels
             for x, y in zip(scored, targets, strict=True)
         ]
         scores, targets = list(np.concatenate(scores)[:, None]), success(np.concatenate(labels))
-    calibrates = objective.gives_probabilities and not model.model.head_design.regresses
+    calibrates = objective.gives_probabilities and model.model.record.scale == "logit"
     figures = {
         "loss": loss,
         "n_rollouts": len(scored),
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
-        "auroc_last": metrics.auroc(last, correct),
+        "auroc_last": metrics.auroc(last, outcomes),
+        "mse_ratio": metrics.mse_ratio(values, outcomes) if objective.gives_probabilities else None,
         "auroc_within": float(np.mean(within)) if within else None,
         "temperature": metrics.fit_temperature(scores, targets) if calibrates else None,
     }
@@ -98,14 +101,14 @@ def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored])
         chosen = members[objective.items(Index(*(column[members] for column in index))).ravel()].tolist()
         if not chosen:
             continue
-        examples = {i: data.example(scored[i].roll_out) for i in set(chosen)}
-        # In place of a tree: a path that counts down to the last labelled token, which is at 0.
-        paths = {i: example.spans[-1].stop - 1 - np.arange(len(example.ids)) for i, example in examples.items()}
-        targets = objective.targets([examples[i] for i in chosen], [paths[i] for i in chosen])
-        if len(targets.read) != len(chosen) or targets.read.any():
+        distinct = {i: data.example(scored[i].roll_out) for i in set(chosen)}
+        examples = [distinct[i] for i in chosen]
+        targets = unshared_targets(objective, examples)
+        if targets.read.tolist() != [example.spans[-1].stop - 1 for example in examples]:
             raise UserError("to be validated, an objective on several roll-outs must read each at its last token only")
-        output = Output(torch.from_numpy(np.stack([scored[i].last_hidden for i in chosen])), torch.clone)
-        output.logits = torch.from_numpy(np.stack([scored[i].last_logits for i in chosen]))
+        hidden = torch.from_numpy(np.stack([scored[i].last_hidden for i in chosen]))
+        logits = torch.from_numpy(np.stack([scored[i].last_logits for i in chosen]))
+        output = Output.of(hidden, logits)
         means.append(item_losses(objective, output, targets).double().mean().item())
     return float(np.mean(means)) if means else None
 
@@ -119,3 +122,7 @@ def _show(step: int, figures: dict[str, float | None], buckets: list[metrics.Buc
     loss = "" if figures["loss"] is None else f": loss {figures['loss']:.4f}"
     header = ["position", "tokens", "AUROC", "accuracy", "Brier", "calibration"]
     show_table(f"Validation at step {step}{loss}", header, rows)
+    if (ratio := figures["mse_ratio"]) is not None and ratio >= 1:
+        log.warning(f"mse_ratio is {ratio:.2f}: as an audited reward, these values are no better than a constant")
+    elif ratio is not None:
+        log.info(f"mse_ratio is {ratio:.2f}, where 0 is a perfect verifier and 1 the best constant")

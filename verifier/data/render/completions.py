@@ -1,0 +1,87 @@
+"""A completion as pieces of text: what the policy wrote, and what came between its replies."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from verifier.data.endings import Endings
+from verifier.data.render.control_tokens import ControlTokens
+from verifier.data.render.turns import Turns, repeated_opening
+from verifier.data.rows.messages import Messages
+from verifier.runtime.errors import UserError
+
+
+class Piece(NamedTuple):
+    """A stretch of a chat that is tokenised by itself, as it was when the policy ran."""
+
+    content: str | np.ndarray
+    written: bool = True
+    """By the policy, and not by a tool, the user or the template."""
+    skipped: int = 0
+    """Characters at the start of a text completion that are left out, as the template has written them."""
+
+
+class Completions:
+    def __init__(self, endings: Endings, end_of_turn: str, control: ControlTokens) -> None:
+        self._endings, self._end_of_turn, self._control = endings, end_of_turn, control
+
+    def of_text(self, context: str, text: str, finished: bool, decoded: bool) -> Piece:
+        """`decoded`: the text is a stream of tokens written out, so the control tokens in it are real."""
+        skipped = repeated_opening(context, text)
+        text = self._endings.unpad_end(text[skipped:])
+        if finished and self._end_of_turn:
+            text = text.rstrip() if self._endings.has_stopped(text) else text + self._end_of_turn
+        return Piece(text if decoded else self._escaped_up_to_stop(text), skipped=skipped)
+
+    def split_stream(self, piece: Piece, turns: Turns) -> list[Piece]:
+        """In a decoded stream, all from a stop token up to the next reply is another's turn."""
+        pieces, rest = [], str(piece.content)
+        while (stop := self._endings.first_stop(rest)) and rest[stop:].strip() and turns.reply_header:
+            between, header, after = rest[stop:].partition(turns.reply_header)
+            pieces += [Piece(rest[:stop]), Piece(between + header, written=False)]
+            rest = after
+        pieces += [Piece(rest)] if rest or not pieces else []
+        return [pieces[0]._replace(skipped=piece.skipped), *pieces[1:]]
+
+    def prepared(self, messages: Messages, open_end: bool) -> Messages:
+        """With control tokens escaped. The template ends each reply, so one that ends in a stop token loses it.
+
+        With `open_end` the last reply keeps it, as the sign that it has ended.
+        """
+        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        prepared = [self._control.escape(message) for message in messages]
+        for i in replies:
+            content = self._endings.unpad_end(messages[i]["content"])
+            if open_end and i == replies[-1] and not messages[i].get("tool_calls"):
+                prepared[i]["content"] = self._escaped_up_to_stop(content)
+            else:
+                prepared[i]["content"] = self._control.escape(self._endings.without_stop(content)[0], in_reply=True)
+        return prepared
+
+    def of_messages(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
+        if messages[0]["role"] != "assistant":
+            raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
+        starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        pieces = []
+        for start, stop in zip(starts, [*starts[1:], len(messages)], strict=True):
+            reply, answers = messages[start], messages[start + 1 : stop]
+            if stop < len(messages):
+                text, context = turns.exchange(context, reply, answers, more=True)
+            else:
+                text, context = self._ending(turns, context, reply, answers, finished)
+            pieces.append(Piece(text, written=reply.get("weight") != 0))
+            pieces += [Piece(context, written=False)] if answers or stop < len(messages) else []
+        return pieces
+
+    def _ending(self, turns: Turns, context: str, reply: Any, answers: Messages, finished: bool) -> tuple[str, str]:
+        """The last reply, which reads the same whatever follows it, and then what follows."""
+        after = turns.exchange(context, reply, answers, more=False)[1] if answers else ""
+        content = self._endings.unpad_end(reply["content"])
+        if finished and self._endings.has_stopped(content) and not reply.get("tool_calls"):
+            content, finished = content.rstrip(), False  # It holds its own end token.
+        text, end = turns.reply(context, reply | {"content": content}, finished)
+        return text + (end or self._end_of_turn) * finished, after
+
+    def _escaped_up_to_stop(self, text: str) -> str:
+        body, _ = self._endings.without_stop(text)
+        return self._control.escape(body, in_reply=True) + text[len(body) :]
