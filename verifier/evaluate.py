@@ -15,7 +15,7 @@ from verifier.runtime.files import write_json
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(ScorerConfig, Columns):
-    """Show whether values pick out correct roll-outs: a table here, and summary.json and report.html."""
+    """Show whether values pick out correct roll-outs: a verdict and tables here, and summary.json and report.html."""
 
     data_path: str
     """Roll-outs with labels or gold answers: the output of `verifier score`, unless --model-path is given."""
@@ -91,7 +91,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
         check_outcomes(source, config, config.first_error_key)
         with join_ranks() as ranks:
             for i, path in to_score.items():
-                score_file(names[i], config.data_path, path, config, config, token_values=i == 0, ranks=ranks)
+                shown = i == 0  # Only the first side's tokens and turns are in the report.
+                score_file(names[i], config.data_path, path, config, config, shown, ranks, turns=shown)
         if not ranks.first:
             return {}
         if config.model_path:

@@ -125,7 +125,7 @@ def test_among_fractions_only_the_word_means_unfinished(evaluate, capsys):
     assert evaluate(rows[1:])[0]["random_pick"] == 0.25
     with pytest.raises(SystemExit, match="2"):
         evaluate(rows)
-    assert "row 1: a label is 2, and others are fractions" in capsys.readouterr().err
+    assert "rewards on another scale" in capsys.readouterr().err
 
 
 def test_a_call_that_hangs_raises_or_crashes_fails_alone():

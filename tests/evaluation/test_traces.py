@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.evaluation.test_evaluate import evaluate  # noqa: F401
+from tests.makers import read_jsonl
 from verifier.evaluation import excerpts
 
 # ruff: noqa: F811
@@ -40,6 +41,16 @@ def test_a_trace_is_charted_and_each_turn_holds_what_led_to_its_value(evaluate):
     assert [a["d"] for tag, a in page.tags if tag == "path"] == ["M0 10l0 0M2 80l0 0 1-10", "M0 10l0 0 2 70"]
     assert page.tags.count(("details", {"class": "text input"})) == 1
     assert "script" not in dict(page.tags) and "majority" not in summary
+
+
+def test_a_model_charts_the_turns_that_truncation_kept(evaluate, value_model, tmp_path):
+    chat = [{"role": role, "content": f"text {i}"} for i in range(6) for role in ("user", "assistant")]
+    chat[3]["weight"] = 0
+    flags = {"model_path": value_model, "max_length": 50, "overlong": "truncate", "truncation": "middle"}
+    _, page = evaluate([{"messages": chat, "label": 1}], **flags)
+    (row,) = read_jsonl(tmp_path / "scored.jsonl")
+    assert len(turn_buttons(page)) == len(row["turn_values"]) == 5
+    assert "Turn 1: not scored" in page.text and f"Turn 5: {row['value']:.3f}usertext 5" in page.text
 
 
 def test_turn_values_that_do_not_fit_the_turns_are_refused(evaluate, capsys):

@@ -90,8 +90,7 @@ def _example(item: ScoredRollOut, label: float, step_threshold: float) -> Exampl
             blocks_of(item.completion[start:end], True) for start, end in zip(starts, item.step_ends, strict=False)
         ]
     else:
-        has_all_texts = item.token_texts and len(item.token_texts) == len(item.completion)
-        parts = split_turns(item.completion, item.transcript.mask, item.token_texts if has_all_texts else None)
+        parts = split_turns(item.completion, item.transcript.mask, None if item.truncated else item.token_texts)
     part_values = np.array(item.step_values or item.turn_values or [None] * len(parts), float)
     charted = len(parts) > 1 and item.turn_values is not None and not item.step_values
 

@@ -11,8 +11,8 @@ from verifier.data.columns import Columns
 from verifier.data.io.csv_file import spelt_list
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
-from verifier.data.labels import UNFINISHED, success
-from verifier.data.rows.layouts import COLLECTED, Group, check_parallel, read_group, read_labelled
+from verifier.data.labels import LabelScale, success
+from verifier.data.rows.layouts import Group, check_parallel, check_scale, read_group, read_labelled
 from verifier.data.transcript import Transcript
 from verifier.evaluation.first_errors import NO_ERROR, as_first_error, first_under
 from verifier.grading.graders import check_gold
@@ -24,26 +24,12 @@ Labels = list[tuple[float | None, int | None]]
 def labelled_rows(
     source: Source, columns: Columns, first_error_key: str | None
 ) -> Iterator[tuple[str, Row, Group, Labels]]:
-    fraction_at = two_at = None
+    scale = LabelScale()
     for place, row in source.rows(columns):
         with located(place):
             group = read_group(row, columns)
             labels = _labels(row, group, columns, first_error_key)
-        outcomes = [label for label, _ in labels if label]
-        if any(0 < label < 1 for label in outcomes):
-            fraction_at = fraction_at or place
-        # Only in what `verifier collect` wrote is a 2 known to mean unfinished.
-        if (
-            UNFINISHED in outcomes
-            and not row.keys() >= COLLECTED
-            and _has_number_two(row[columns.require("label", row)])
-        ):
-            two_at = two_at or place
-        if fraction_at and two_at:
-            raise UserError(
-                f"{two_at}: a label is 2, and others are fractions ({fraction_at}), so it may be a score above 1. "
-                'Scale the labels to lie from 0 to 1, and write "unfinished" where that is meant'
-            )
+        check_scale(scale, row, columns, place)
         yield place, row, group, labels
 
 
@@ -51,12 +37,6 @@ def check_outcomes(source: Source, columns: Columns, first_error_key: str | None
     """Find faults in the labels before any time is spent on scoring."""
     for _ in labelled_rows(source, columns, first_error_key):
         pass
-
-
-def _has_number_two(cell: Any) -> bool:
-    if isinstance(cell, list):
-        return any(map(_has_number_two, cell))
-    return cell == UNFINISHED or (isinstance(cell, str) and cell.strip().rstrip("0").rstrip(".") == "2")
 
 
 def _labels(row: Row, group: Group, columns: Columns, first_error_key: str | None) -> Labels:

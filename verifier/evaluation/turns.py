@@ -43,7 +43,7 @@ def count_turns(completion: Content, mask: np.ndarray | None) -> int:
 
 
 def split_turns(completion: Content, mask: np.ndarray | None, token_texts: list[str] | None) -> list[list[Block]]:
-    """What follows the last reply joins the last turn. `token_texts`, if any, has a text for each token id."""
+    """What follows the last reply joins the last turn. `token_texts`, if any, starts at the first token id."""
     if isinstance(completion, list):
         pieces = [(_message_blocks(message, is_reply(message)), is_reply(message)) for message in completion]
     elif isinstance(completion, np.ndarray):
@@ -70,8 +70,8 @@ def _message_blocks(message: dict[str, Any], by_policy: bool) -> list[Block]:
 
 
 def _call_text(call: dict[str, Any]) -> str:
-    function = call.get("function") or call
-    arguments = function.get("arguments", "")
+    function = call["function"]
+    arguments = function["arguments"]
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False, default=str)
     return f"{function['name']}({arguments})"
@@ -81,7 +81,7 @@ def _token_blocks(ids: np.ndarray, mask: np.ndarray | None, token_texts: list[st
     written = np.ones(len(ids), bool) if mask is None else mask
     blocks = []
     for start, stop in sorted(runs(written) + runs(~written)):
-        text = "".join(token_texts[start:stop]) if token_texts else f"({stop - start:,} token ids)"
+        text = "".join((token_texts or [])[start:stop]) or f"({stop - start:,} token ids)"
         label = "" if written.all() else "policy" if written[start] else "environment"
         blocks.append(Block(label, text, bool(written[start])))
     return blocks
