@@ -1,16 +1,19 @@
 """The commands on a GPU. The kernels, the gradients and the values are tested beside their CPU tests."""
 
+import math
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from tests import launch, makers
+from tests.data.test_loading import load
 from tests.launch import column
 from tests.training.conftest import settings, train  # noqa: F401
 from tests.training.test_next_token import check_gradients, write_cases
-from verifier import Client, Scorer
+from verifier import Client, Scorer, Trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -26,14 +29,31 @@ def on_gpus(name, **flags):
     launch.command(name, **flags)
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
-def test_a_run_resumed_on_two_ranks_follows_one_ranks_curve(train, settings, tmp_path, sharding):  # noqa: F811
+@pytest.mark.parametrize(("sharding", "split"), [("fsdp", 2), ("ddp", 1), ("fsdp", 1), ("ddp", 2)])
+def test_a_run_resumed_on_two_ranks_follows_one_ranks_curve(train, settings, tmp_path, sharding, split):  # noqa: F811
     changes = {"disable_lr_schedule": True, "lm_loss_weight": 0.1, "activation_gib": 0}
     unbroken = train(output_dir=tmp_path / "unbroken", **changes)
     run = train(num_steps=2, **changes)
-    assert "2 x cuda" in launch.Forked(2, on_gpus, "train", **settings | changes, sharding=sharding).succeed()
+    layout = {"sharding": sharding, "context_parallel": split}
+    assert "2 x cuda" in launch.Forked(2, on_gpus, "train", **settings | changes | layout).succeed()
     for name in ("train/loss", "train/norm", "val/loss"):
         assert column(run, name) == pytest.approx(column(unbroken, name), rel=0.05)
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_memory_model_is_within_15_percent_of_what_a_long_trace_allocates(tmp_path, lean):
+    shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128}
+    folder, length = makers.save_lm(tmp_path / "lm", "qwen3", num_hidden_layers=8, **shape), 32768
+    mask = (np.arange(length - 1) // 160 % 2).tolist()
+    row = {"roll_in_ids": [[6]], "roll_outs_ids": [[7] * (length - 1)], "roll_outs_mask": [mask], "labels": [1]}
+    data, before = load(makers.write_jsonl(tmp_path / "d.jsonl", [row]), length), torch.cuda.memory_allocated()
+    trainer = Trainer.from_pretrained(folder, max_length=length, activation_gib=0)
+    trainer.memory = replace(trainer.memory, tight=0 if lean else math.inf)
+    batch = trainer.collator(data).batch(np.arange(1))
+    torch.cuda.reset_peak_memory_stats()
+    assert all(math.isfinite(trainer.update(batch, 0)["train/norm"]) for _ in range(2))
+    estimate = trainer.memory.peak(batch.micro_batches[0].load(1))
+    assert estimate == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.15)
 
 
 def test_dora_follows_the_fp32_curve(train, tmp_path):  # noqa: F811

@@ -112,6 +112,14 @@ def test_the_varlen_indices_give_the_reference(seed, install_flash_attn):
     assert error_from_reference(FLASH_ATTN, random_tree(seed)[0]) < 1e-5
 
 
+def test_the_last_layer_gives_the_kernel_a_traces_keys_once_however_many_turns_it_has(install_flash_attn):
+    keys = []
+    install_flash_attn(lambda q, k, *rest, **more: keys.append(len(k)) or documented_varlen(q, k, *rest, **more))
+    tree = Tree(np.zeros(400), np.arange(400), np.full(400, 400), CPU).narrowed(np.arange(3, 400, 4))
+    assert error_from_reference(FLASH_ATTN, tree) < 1e-5
+    assert keys == [400]
+
+
 def test_pytorchs_own_operator_accepts_the_call_and_has_a_backward():
     tree = random_tree(4, torch.device("meta"))[0]
     q, k, v = (torch.empty(1, n, len(tree), 16, device="meta", requires_grad=True) for n in (4, 2, 2))
@@ -208,6 +216,22 @@ def test_the_start_up_comparison_catches_a_delta_kernel_that_drops_its_states_gr
     check_delta_kernel(net, reference_kernel(), CPU)
     with pytest.raises(RunError, match="delta rule kernel is off"):
         check_delta_kernel(net, careless, CPU)
+
+
+def test_a_delta_kernel_with_no_backward_pass_may_score_and_is_refused_for_training():
+    def fail(_):
+        raise RuntimeError("this Triton gives wrong gradients")
+
+    def forward_only(*args, **kwargs):
+        out, state = reference_kernel()(*args, **kwargs)
+        if out.requires_grad:
+            out.register_hook(fail)
+        return out, state
+
+    net = types.SimpleNamespace(num_v_heads=2, head_k_dim=32, head_v_dim=16)
+    check_delta_kernel(net, forward_only, CPU, backward=False)
+    with pytest.raises(RunError, match=r"wrong gradients\nUpgrade"):
+        check_delta_kernel(net, forward_only, CPU, backward=True)
 
 
 @pytest.mark.parametrize(("seed", "window"), [(0, None), (1, None), (2, 7), (3, 1)])

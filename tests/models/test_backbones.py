@@ -1,5 +1,6 @@
 """Each family's loss, gradients and values against stock transformers, one sequence at a time."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -104,6 +105,18 @@ def test_a_family_whose_layers_hide_their_window_runs_unshared_and_says_so_once(
     )
     assert not any(load_model(tmp_path, Head(3)).backbone.shares for _ in range(2))
     assert capsys.readouterr().out.count("one roll-out at a time") == 1
+
+
+def test_the_probe_hands_no_cpu_tensor_to_an_installed_gpu_kernel(tmp_path, monkeypatch):
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    @functools.wraps(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    def as_in_transformers_5_17(*_, **__):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+    families.save(tmp_path, "qwen3_5_text", families.ON_THE_TREE["qwen3_5_text"])
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", as_in_transformers_5_17)
+    assert load_model(tmp_path, Head(3)).backbone.shares
 
 
 def check_on_ranks(folder, stock, sharding):

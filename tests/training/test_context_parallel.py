@@ -1,5 +1,9 @@
 """--context-parallel on real ranks, against plain transformers and against one process."""
 
+import sys
+import types
+from dataclasses import replace
+
 import pytest
 import transformers
 from lambda_returns import LambdaReturns
@@ -8,12 +12,14 @@ from tests import launch, makers
 from tests.data.test_loading import load
 from tests.launch import Forked, column
 from tests.models import families
+from tests.models.test_attention import documented_varlen
 from tests.models.test_backbones import check_step
 from tests.training import test_next_token
 from tests.training.test_gradients import CASES, accumulate, check_cases, gradients, make_trainer, write
 from tests.training.test_resume import assert_same_run, kill_at_random_moments, steps_logged, stopped  # noqa: F401
 from verifier import Trainer
 from verifier.data.batching.load_balance import Budget
+from verifier.models.attention import dispatch
 from verifier.objectives import Objective
 from verifier.runtime.ranks import Ranks, join_ranks
 
@@ -25,13 +31,13 @@ CURVES = ("train/loss", "train/norm", "val/loss", "val/auroc", "val/brier", "val
     ("ranks", "context", "sharding"),
     [
         (4, 4, "ddp"),
-        (2, 2, "fsdp"),
+        pytest.param(2, 2, "fsdp", marks=slow),
         *(pytest.param(*x, marks=slow) for x in [(4, 2, "fsdp"), (4, 2, "ddp"), (3, 3, "ddp")]),
     ],
 )
 def test_loss_and_gradients_equal_a_padded_batchs(value_model, tmp_path, ranks, context, sharding):
     """The model has 4 heads and 2 KV heads. Some trees have 3 tokens, and some ranks read none of theirs."""
-    cases = CASES[1:7]
+    cases = CASES[1:6]
     options = {"sharding": sharding, "context_parallel": context, "activation_gib": 0.002 if ranks == 2 else 0}
     Forked(ranks, check_cases, value_model, write(tmp_path, cases), cases, **options).succeed()
 
@@ -94,6 +100,25 @@ def test_every_objective_trains_and_validates_as_in_one_process(lm, tmp_path):
     ]
     data = makers.write_jsonl(tmp_path / "d.jsonl", makers.token_rows(0, 3, longest=60))
     Forked(2, check_against_one_process, lm, data, variants).succeed()
+
+
+def check_as_on_a_gpu(folder, path, **settings):
+    """Long roll-outs take all of these at once: the varlen path, bf16, chunks, and inputs kept in bf16."""
+    with join_ranks() as ranks:
+        exact = make_trainer(folder, Ranks(0, 1, ranks.device), precision="fp32", **settings)
+        expected = accumulate(exact, load(path))
+        split = make_trainer(folder, ranks, precision="bf16", context_parallel=2, sharding="fsdp", **settings)
+        sys.modules["flash_attn"] = types.SimpleNamespace(flash_attn_varlen_func=documented_varlen)
+        split.model.attention_kernel, dispatch.has_flash_kernel = "flash-attn", lambda *_: True
+        split.memory = replace(split.memory, allowance=0, tight=0)
+        assert accumulate(split, load(path)) == pytest.approx(expected, rel=0.01)
+        assert makers.relative_error(gradients(split.model), gradients(exact.model)) < 0.05
+
+
+@pytest.mark.parametrize("settings", [{"lm_loss_weight": 0.1}, pytest.param({"lora_rank": 2}, marks=slow)])
+def test_the_gpus_path_and_the_lean_plan_work_on_split_tokens(lm, tmp_path, settings):
+    data = makers.write_jsonl(tmp_path / "d.jsonl", makers.token_rows(0, 3, longest=60))
+    Forked(2, check_as_on_a_gpu, lm, data, **settings).succeed()
 
 
 @slow

@@ -5,9 +5,12 @@ import re
 import shutil
 
 import pytest
+from bench.simulation import write_job
 
+import verifier.train
 from tests import launch, makers
 from tests.launch import column
+from verifier.training.planning import cost
 
 
 def number(said, name):
@@ -46,6 +49,67 @@ def test_a_dry_run_describes_the_data_and_plans_for_gpus(train, tmp_path, capsys
     weights = (20 * 6 + 1) * 4096**2
     assert number(said, "weights, gradients and optimiser") == pytest.approx(16 * weights / 4 / 2**30, rel=0.01)
     assert "\x1b" not in said
+
+
+def advice(message):
+    """Each way out that a refusal names, as the number of GPUs and the flags."""
+    found = re.findall(r"It fits on (\w+) (?:such )?GPUs.*? with: (.*)", message)
+    return [(gpus, flags.split()) for gpus, flags in found]
+
+
+@pytest.mark.parametrize(
+    ("length", "layout", "advised"),
+    [
+        (131072, {"gpus": 8}, [["--sharding", "--context-parallel"]]),
+        (131072, {"gpus": 1}, [["--sharding", "--context-parallel"], ["--lora-rank", "--max-length"]]),
+        (16384, {"gpus": 4, "sharding": "fsdp", "gradient_checkpointing": False}, [["--gradient-checkpointing"]]),
+        pytest.param(
+            8192,
+            {"group": 160, "lora_rank": 8, "dry_run_gpu_gib": 64},
+            [["--micro-batch-tokens"]],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_job_that_does_not_fit_is_refused_with_flags_that_make_it_fit(tmp_path, capsys, length, layout, advised):
+    words = launch.flags(**write_job(tmp_path, "Qwen3-8B", length, **layout))
+    with pytest.raises(SystemExit, match="2"):
+        verifier.train.main(words)
+    ways = advice(capsys.readouterr().err)
+    assert [[word for word in flags if word.startswith("--")] for _, flags in ways] == advised
+    for gpus, flags in ways:
+        verifier.train.main([*words, *flags, *["--dry-run-ranks", gpus] * gpus.isdigit()])
+        assert "the job fits" in capsys.readouterr().out
+
+
+def test_the_longest_roll_out_that_fits_does_and_a_longer_one_does_not(tmp_path, capsys):
+    launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", 40_000), dry_run_gpu_tflops=1)
+    said = capsys.readouterr().out
+    assert "past the 32,768 positions" in said and "1 roll-outs are longer" in said
+    weights, pairs = 1.31e9, 40_000**2 / 2  # of the layers; and of a query and a key
+    assert number(said, "hours") == pytest.approx(
+        6 * (weights * 40_000 + 28 * 2 * 1536 * pairs) / 1e12 / 3600, abs=0.01
+    )
+
+    longest = int(number(said, "longest roll-out that fits"))
+    launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", longest))
+    with pytest.raises(SystemExit):
+        launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", longest + 100))
+
+
+@pytest.mark.parametrize("changes", [{"lm_loss_weight": 0.1}, {"lora_rank": 64}])
+def test_a_dry_run_gives_a_checkpoints_size(train, tmp_path, capsys, monkeypatch, changes):
+    monkeypatch.setattr(cost, "_gib", str)
+    train(dry_run=True, num_steps=1, **changes)
+    on_disk = sum(x.stat().st_size for x in train(num_steps=1, **changes).glob("model_1/**/*.safetensors"))
+    assert number(capsys.readouterr().out, "a checkpoint, GiB") == pytest.approx(
+        on_disk, rel=0.05
+    )  # The files have headers.
+
+
+def test_training_warns_of_roll_outs_past_the_backbones_positions(train, tmp_path, capsys):
+    train(model_path=makers.save_lm(tmp_path / "short", max_position_embeddings=11), num_steps=1)
+    assert "past the 11 positions" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(2, 12), (0.25, 2)])

@@ -122,7 +122,7 @@ def test_attention_dropout_applies(train, tmp_path):
 def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
-    monkeypatch.setattr(Memory, "plan", lambda _, tree: RecomputePlan(len(tree) % 2, len(tree) % 3))
+    monkeypatch.setattr(Memory, "plan", lambda _, load: RecomputePlan(load.tokens % 2, load.tokens % 3))
     options = {
         "compile": True,
         "eval_every": 0,
@@ -139,10 +139,14 @@ def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled):
-    monkeypatch.setattr(Memory, "plan", lambda *_: RecomputePlan(0, 1))
-    exact, fast = train(precision="fp32"), train(output_dir=tmp_path / "fast", compile=compiled)
+@pytest.mark.parametrize(
+    ("compiled", "plan"),
+    [(False, RecomputePlan(0, 1)), (True, RecomputePlan(0, 1)), (False, RecomputePlan(0, 0, True, True))],
+)
+def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled, plan):
+    exact = train(precision="fp32")
+    monkeypatch.setattr(Memory, "plan", lambda *_: plan)
+    fast = train(output_dir=tmp_path / "fast", compile=compiled)
     assert column(fast, "train/loss") == pytest.approx(column(exact, "train/loss"), rel=0.02)
 
 

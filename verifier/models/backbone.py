@@ -99,8 +99,13 @@ class Backbone:
         attention = sum(2 * layer.heads * layer.dim * keys[layer.window] for layer in self.attention.values())
         return 6 * (self._active_weights(layers) * len(depths) + attention)
 
-    def kept_bytes(self, layer: nn.Module, item: int) -> float:
-        """What a layer keeps of one token for the backward pass, at `item` bytes a number. It errs on the high side."""
+    def kept_bytes(self, layer: Any, item: int) -> float:
+        """What a layer keeps of one token for the backward pass, at `item` bytes a number.
+
+        It is counted for the plain families. For others it is a bound from the sizes of their matrices.
+        """
+        if self.plain:
+            return self._plain_attention_bytes(layer, item) + self.mlp_bytes(layer, item)
         matrices = sum(sum(weight.shape) for weight in layer.parameters() if weight.ndim == 2)
         experts = self._experts_a_token * sum(sum(weight.shape[1:]) for weight in expert_weights(layer))
         kept = 1.5 * item * matrices + 8 * experts + 16 * self.width
@@ -108,6 +113,20 @@ class Backbone:
             keys, values = net.head_k_dim, net.head_v_dim
             kept += 4 * net.num_v_heads * (8 * 64 + 12 * (keys + values) + keys * values / 32)
         return kept
+
+    def mlp_bytes(self, layer: Any, item: int) -> float:
+        """The part of `kept_bytes` that is the MLP's: for a gated one, four wide tensors and two casts of the input."""
+        linears = _linears(layer.mlp) if hasattr(layer, "mlp") else []
+        wide = max((linear.in_features for linear in linears), default=0)
+        return item * wide * (4 if len(linears) == 3 else 2) + 4 * self.width + item * _dora_numbers(linears)
+
+    def _plain_attention_bytes(self, layer: Any, item: int) -> float:
+        """With the layer's two norms. A norm keeps its input, and the normalised input too if its weight trains."""
+        attention, trains = layer.self_attn, layer.input_layernorm.weight.requires_grad
+        queries, keys = attention.q_proj.out_features, attention.k_proj.out_features
+        norms = (4 + 8 * trains) * self.width + hasattr(attention, "q_norm") * (4 + item * trains) * (queries + keys)
+        casts = 6 * self.width + hasattr(attention.o_proj, "lora_A") * item * queries
+        return norms + casts + 2 * item * (queries + keys) + item * _dora_numbers(_linears(attention))
 
     @property
     def _experts_a_token(self) -> int:
@@ -123,6 +142,16 @@ def expert_weights(module: nn.Module) -> list[nn.Parameter]:
     return [weight for name, weight in module.named_parameters() if weight.ndim == 3 and "expert" in name]
 
 
+def _linears(module: nn.Module) -> list[Any]:
+    """Its own linear layers, with or without adapters."""
+    return [part for part in module.children() if hasattr(part, "in_features")]
+
+
+def _dora_numbers(linears: list[Any]) -> int:
+    """DoRA keeps each layer's output, and its adapter's."""
+    return sum(2 * linear.out_features for linear in linears if getattr(linear, "lora_magnitude_vector", None))
+
+
 def length_limit(config: Any) -> tuple[float, str]:
     """The longest sequence that has one right result, on any path, and what sets that limit."""
     rope, trained = _rope(config), getattr(config, "max_position_embeddings", None)
@@ -131,6 +160,14 @@ def length_limit(config: Any) -> tuple[float, str]:
     if rope.get("rope_type") == "dynamic":
         return trained or 0, "a rotary embedding that changes with the longest sequence so far"
     return math.inf, "nothing"
+
+
+def position_limit(config: Any) -> float:
+    """The longest sequence that the backbone was made for. Past it the result is exact, but may be poor."""
+    rope, limit = _rope(config), getattr(config, "max_position_embeddings", None) or 0
+    if rope.get("rope_type") == "yarn":  # Qwen's cards have it switched on with the old limit left in the config.
+        limit = max(limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit)))
+    return limit if limit > 0 else math.inf
 
 
 def default_length(config: Any) -> int:

@@ -5,9 +5,12 @@ tokens, from the final state of the chain that it hangs from, and autograd sums 
 """
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -101,6 +104,17 @@ def reference_kernel() -> Kernel:
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
     return inspect.unwrap(torch_chunk_gated_delta_rule)
+
+
+@contextmanager
+def torch_kernels(model: nn.Module) -> Iterator[None]:
+    """The model's own delta nets run in plain torch here. transformers 5.17 would hand CPU tensors to GPU kernels."""
+    source = sys.modules[type(model).__module__]
+    with ExitStack() as stack:
+        for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+            if kernel := getattr(source, name, None):
+                stack.enter_context(patch.object(source, name, inspect.unwrap(kernel)))
+        yield
 
 
 @cache

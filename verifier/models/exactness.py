@@ -11,7 +11,7 @@ from torch import Tensor
 from verifier.models.attention.dispatch import TREE_ATTENTION, reference_attention
 from verifier.models.attention.kernels import AttentionKernel
 from verifier.models.backbone import Attention, Backbone, length_limit
-from verifier.models.delta_net import Kernel, TreeDeltaNet, delta_rule, reference_kernel
+from verifier.models.delta_net import Kernel, TreeDeltaNet, delta_rule, reference_kernel, torch_kernels
 from verifier.models.tree import Tree
 from verifier.runtime.errors import RunError, UserError
 
@@ -36,7 +36,8 @@ def choose_path(module: Any, backbone: Backbone) -> Backbone:
     tree = forked_tree(module.device, module.config.vocab_size, length=5)
     path = tree.visible(0, len(tree))[14]  # the trunk and the second branch
     ids = tree.to_device(tree.tokens)[path]
-    plain, start = (module(input_ids=part[None], use_cache=False)[0][0] for part in (ids, ids[:5]))
+    with torch_kernels(module):
+        plain, start = (module(input_ids=part[None], use_cache=False)[0][0] for part in (ids, ids[:5]))
     if not plain.isfinite().all():
         raise UserError("the model's output is not finite: its weights hold NaN or infinity")
     if not _error(plain[:5], start) < 1e-3:
@@ -67,7 +68,9 @@ def choose_path(module: Any, backbone: Backbone) -> Backbone:
     return replace(backbone, unshared_because=fault)
 
 
-def check_attention_kernel(kernel: AttentionKernel, layer: Attention, device: torch.device) -> None:
+def check_attention_kernel(
+    kernel: AttentionKernel, layer: Attention, device: torch.device, backward: bool = True
+) -> None:
     """Hold a GPU kernel to the reference at this layer's head shape, with a window that the probe passes."""
     tree, window = forked_tree(device, vocabulary=1, length=75), layer.window and 40
     shapes = [(1, heads, len(tree), layer.dim) for heads in (layer.heads, layer.kv_heads, layer.kv_heads)]
@@ -77,10 +80,12 @@ def check_attention_kernel(kernel: AttentionKernel, layer: Attention, device: to
 
     shapes += [(layer.heads,)] * layer.sinks  # type: ignore[list-item]
     advice = "Choose another --attention-kernel"
-    _compare(f"{kernel.name} attention", advice, through(kernel), through(reference_attention), shapes, device)
+    _compare(
+        f"{kernel.name} attention", advice, through(kernel), through(reference_attention), shapes, device, backward
+    )
 
 
-def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device) -> None:
+def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device, backward: bool = True) -> None:
     """The same for the delta rule, on chains that are longer than a chunk and whose state decays slowly."""
     tree = forked_tree(device, vocabulary=1, length=75)
     each = len(tree), net.num_v_heads
@@ -89,8 +94,8 @@ def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device) 
     def through(kernel: Kernel) -> Callable[..., Tensor]:
         return lambda q, k, v, a, b: delta_rule(q, k, v, -a.float().sigmoid() / 50, b.sigmoid(), tree, kernel)
 
-    advice = "Reinstall or remove flash-linear-attention"
-    _compare("delta rule", advice, through(kernel), through(reference_kernel()), shapes, device)
+    advice = "Upgrade flash-linear-attention and Triton (to 3.7.1 or later on Hopper), or remove the former"
+    _compare("delta rule", advice, through(kernel), through(reference_kernel()), shapes, device, backward)
 
 
 @torch.inference_mode(False)  # A caller may load a model inside that mode.
@@ -101,18 +106,24 @@ def _compare(
     exact: Callable[..., Tensor],
     shapes: Sequence[Any],
     device: torch.device,
+    backward: bool,
 ) -> None:
-    """The output and the gradients of `fast` in bf16, against those of `exact` in fp32."""
+    """The output of `fast` in bf16, and with `backward` its gradients, against those of `exact` in fp32."""
     generator = torch.Generator(device).manual_seed(0)
     inputs = [torch.randn(shape, device=device, generator=generator) for shape in shapes]
-    results = []
-    for function, dtype in ((fast, torch.bfloat16), (exact, torch.float32)):
-        operands = [x.detach().to(dtype).requires_grad_() for x in inputs]
+
+    def results(function: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
+        operands = [x.detach().to(dtype).requires_grad_(backward) for x in inputs]
         with torch.enable_grad():
             out = function(*operands)
         grad = torch.randn(out.shape, device=device, generator=generator.manual_seed(1))
-        results.append([out.detach(), *torch.autograd.grad(out, operands, grad.to(dtype))])
-    errors = [_error(*pair) for pair in zip(*results, strict=True)]
+        return [out.detach(), *(torch.autograd.grad(out, operands, grad.to(dtype)) if backward else ())]
+
+    try:
+        found = results(fast, torch.bfloat16)
+    except RuntimeError as error:
+        raise RunError(f"the {name} kernel fails on this GPU: {error}\n{advice}, or pass --precision fp32.") from error
+    errors = [_error(*pair) for pair in zip(found, results(exact, torch.float32), strict=True)]
     if not all(error < 0.03 for error in errors):
         raise RunError(
             f"the {name} kernel is off by {max(errors):.0%} from the reference on this GPU. "

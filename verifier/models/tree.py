@@ -31,13 +31,22 @@ class Block(NamedTuple):
 
 
 class Varlen(NamedTuple):
-    """Each segment as one sequence of a varlen kernel, whose keys are its ancestors and then itself."""
+    """Each branch as one sequence of a varlen kernel, whose keys are its ancestors and then itself."""
 
-    key_index: Tensor
+    key_index: Tensor | None
+    """None where the tree's keys are in that order already."""
+    query_places: Tensor | None
+    """Where the active tokens stand among the kernel's queries. None where they are all of them."""
+    queries: int
     cu_queries: Tensor
     cu_keys: Tensor
     max_queries: int
     max_keys: int
+
+    @property
+    def lengths(self) -> tuple[Tensor, Tensor, int, int]:
+        """In the order that the kernels take them."""
+        return self.cu_queries, self.cu_keys, self.max_queries, self.max_keys
 
 
 class Chain(NamedTuple):
@@ -184,16 +193,28 @@ class Tree:
         return self._convolutions[reach]
 
     @cached_property
+    def branches(self) -> list[tuple[int, int]]:
+        """Runs of tokens in which each is the child of the one before."""
+        return list(pairwise([0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self)]))
+
+    @cached_property
     def varlen(self) -> Varlen:
-        path, paths, query_counts = np.empty(0, np.int64), [], [0]
-        for start, stop in self.segments:
+        """A branch's queries run from its first active token to its last, with the gaps filled in.
+
+        A sequence for each active run would gather the ancestors again for each turn of an agent's trace.
+        """
+        path, paths, spans = np.empty(0, np.int64), [], []
+        for start, stop in self.branches:
             path = np.concatenate([path[: self.positions[start]], np.arange(start, stop)])
-            if self.active[start]:
-                paths.append(path)
-                query_counts.append(stop - start)
-        key_counts = [0, *map(len, paths)]
+            if len(active := start + np.flatnonzero(self.active[start:stop])):
+                spans.append(np.arange(active[0], active[-1] + 1))
+                paths.append(path[: self.positions[active[-1]] + 1])
+        keys, real = np.concatenate(paths), self.active[np.concatenate(spans)]
+        query_counts, key_counts = [0, *map(len, spans)], [0, *map(len, paths)]
         return Varlen(
-            self.to_device(np.concatenate(paths)),
+            None if np.array_equal(keys, np.arange(len(self))) else self.to_device(keys),
+            None if real.all() else self.to_device(np.flatnonzero(real)),
+            len(real),
             self.to_device(np.cumsum(query_counts, dtype=np.int32)),
             self.to_device(np.cumsum(key_counts, dtype=np.int32)),
             max(query_counts),

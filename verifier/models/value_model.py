@@ -93,19 +93,26 @@ class ValueModel(nn.Module):
         return self.model.get_submodule(self._layers_name) if self._layers_name else nn.ModuleList()
 
     def set_precision(
-        self, precision: Literal["auto", "fp32", "bf16"], device: torch.device, attention_kernel: KernelName = "auto"
+        self,
+        precision: Literal["auto", "fp32", "bf16"],
+        device: torch.device,
+        attention_kernel: KernelName = "auto",
+        backward: bool = False,
     ) -> None:
-        """Choose what the matrix products run in, and the GPU's attention kernel. The weights stay in fp32."""
+        """Choose what the matrix products run in, and the GPU's attention kernel. The weights stay in fp32.
+
+        A GPU's kernels are held to their references, and with `backward` their gradients are too.
+        """
         bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.backbone.width))
         self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
         if attention_kernel != "auto" or device.type == "cuda":
-            self._check_attention(attention_kernel, device)
+            self._check_attention(attention_kernel, device, backward)
         self.attention_kernel = attention_kernel
         net = next((part for part in self.modules() if isinstance(part, TreeDeltaNet)), None)
         if net and bf16 and device.type == "cuda" and (kernel := fla_kernel()):
-            check_delta_kernel(net, kernel, device)
+            check_delta_kernel(net, kernel, device, backward)
 
-    def _check_attention(self, name: KernelName, device: torch.device) -> None:
+    def _check_attention(self, name: KernelName, device: torch.device, backward: bool) -> None:
         """Only auto may fall back: a kernel that was asked for serves every layer, or is refused."""
         kernel, dropout = KERNELS[name], getattr(self.config, "attention_dropout", 0.0)
         if name != "auto" and not self.backbone.shares:
@@ -118,7 +125,7 @@ class ValueModel(nn.Module):
                     raise
                 warn_once(f"using the slower masked attention, as the flash kernel of {reason}")
             else:
-                check_attention_kernel(kernel, layer, device)
+                check_attention_kernel(kernel, layer, device, backward)
 
     @property
     def pair_cost(self) -> float:

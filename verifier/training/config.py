@@ -184,11 +184,13 @@ class TrainConfig(TrainerConfig, Columns):
     """The number of ranks that --dry-run plans for."""
     dry_run_gpu_gib: float | None = None
     """Let --dry-run plan for bf16 on GPUs of this size, and not for this machine."""
+    dry_run_gpu_tflops: float = 260.0
+    """The TFLOP/s of one GPU, not counting recomputation, for --dry-run's hours. The default is an H200's, measured."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_at_least(self, 1, "total_batch_size", "small_group_size", "data_num_response")
-        check_at_least(self, 1, "dry_run_ranks", "dry_run_gpu_gib")
+        check_at_least(self, 1, "dry_run_ranks", "dry_run_gpu_gib", "dry_run_gpu_tflops")
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
         if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:

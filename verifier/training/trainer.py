@@ -21,10 +21,12 @@ from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
+from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.objectives.next_token import NextToken
+from verifier.runtime.console import warn_once
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
@@ -32,7 +34,7 @@ from verifier.training.model_folder import model_card, save_new_folder, write_mo
 from verifier.training.step.collate import Batch, Collator, idle_batch
 from verifier.training.step.lora import merged
 from verifier.training.step.losses import LossModel, choose_objective
-from verifier.training.step.memory import Hardware, estimate_memory
+from verifier.training.step.memory import Hardware, check_weights_fit, estimate_memory
 from verifier.training.step.model_setup import (
     check_context_parallel,
     fill_defaults,
@@ -71,8 +73,10 @@ class Trainer:
         self._record = head_record(config, model.head_design, objective, stepwise)
         if model.record.tokens == "none":  # A trained head keeps its own until the first update.
             model.record = self._record
-        model.set_precision(config.precision, ranks.device, config.attention_kernel)
-        self.memory = estimate_memory(model, config, Hardware.of(ranks, model.compute_dtype))
+        model.set_precision(config.precision, ranks.device, config.attention_kernel, backward=True)
+        hardware = Hardware.of(ranks, model.compute_dtype)
+        self.memory = estimate_memory(model, config, hardware)
+        check_weights_fit(self.memory, hardware)
 
         wrap_layers(model, config.gradient_checkpointing)
         self.loss_model = LossModel(model, ranks.context).train()
@@ -159,6 +163,8 @@ class Trainer:
         return Scorer(encoder, Engine(model, device, cache_gib=1))
 
     def collator(self, data: RollOuts) -> Collator:
+        if data.lengths(data.selected).max() > (limit := position_limit(self.model.config)):
+            warn_once(f"some roll-outs are past the {limit:,} positions that the backbone was made for")
         return Collator(
             data,
             self.objectives,
@@ -190,7 +196,8 @@ class Trainer:
             except torch.OutOfMemoryError:
                 raise RunError(
                     f"step {step} ran out of memory. Run again with --micro-batch-tokens below "
-                    f"{self.memory.budget.tokens}, or with --activation-gib 0."
+                    f"{self.memory.budget.tokens}, with --activation-gib 0, or for long roll-outs with a larger "
+                    "--context-parallel. --dry-run finds what fits."
                 ) from None
             finally:
                 self.optimizer.adamw.zero_grad()
@@ -214,7 +221,7 @@ class Trainer:
         weights = to_device(np.array([1, config.lm_loss_weight][: len(self.objectives)], np.float64))
         total, seed = torch.zeros_like(per_item), step_seed(config.seed, step, 0)
         for micro in batch.micro_batches:
-            plan = self.memory.plan(micro.tree)
+            plan = self.memory.plan(micro.load(config.context_parallel))
             with accumulating(self._module, last=micro is batch.micro_batches[-1]):
                 sums = self._module(micro.tree, micro.terms, (), plan, config.p_dropout, seed).losses
                 losses = sums * per_item * bool(len(micro.roll_outs))

@@ -1,6 +1,6 @@
-"""Tree attention on a GPU: gather each segment's ancestors, then make one varlen FlashAttention call.
+"""Tree attention on a GPU: gather each branch's ancestors, then make one varlen FlashAttention call.
 
-These kernels align their causal mask bottom-right, so a segment sees all its ancestors and itself causally.
+These kernels align their causal mask bottom-right, so a branch sees all its ancestors and itself causally.
 Gathered keys are in the order of their path, so a kernel's window is the tree's.
 """
 
@@ -37,13 +37,13 @@ def varlen_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """PyTorch's own FlashAttention-2."""
-    operands, arguments = _gathered(q, k, v, tree), [*tree.varlen[1:], dropout, True]
+    operands, arguments = _gathered(q, k, v, tree), [*tree.varlen.lengths, dropout, True]
     options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
     if sinks is None:
         out = _forward(*operands, *arguments, False, **options)[0]
     else:
         out = _WithSinks.apply(*operands, sinks, arguments, options)
-    return out.transpose(0, 1)[None]
+    return _at_active(out, tree)
 
 
 def flash_attn_2(
@@ -53,13 +53,13 @@ def flash_attn_2(
 
     out = flash_attn_varlen_func(
         *_gathered(q, k, v, tree),
-        *tree.varlen[1:],
+        *tree.varlen.lengths,
         dropout_p=dropout,
         softmax_scale=scale,
         causal=True,
         window_size=(window - 1, 0) if window else (-1, -1),
     )
-    return out.transpose(0, 1)[None]
+    return _at_active(out, tree)
 
 
 def flash_attn_4(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None = None) -> Tensor:
@@ -75,15 +75,25 @@ def flash_attn_4(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, wind
         causal=True,
         window_size=(window - 1, 0) if window else (None, None),
     )
-    return out.transpose(0, 1)[None]
+    return _at_active(out, tree)
 
 
 def _gathered(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> tuple[Tensor, Tensor, Tensor]:
-    """Each as [tokens, heads, dim], with the keys and values of each segment's path end to end."""
+    """Each as [tokens, heads, dim], with the keys and values of each branch's path end to end."""
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    if not len(q) == len(tree.varlen.key_index) == len(tree):  # Otherwise the keys are in order already.
-        k, v = (_Gather.apply(x, tree.varlen.key_index) for x in (k, v))
+    varlen = tree.varlen
+    if varlen.query_places is not None:
+        q = q.new_zeros(varlen.queries, *q.shape[1:]).index_put_((varlen.query_places,), q)
+    if varlen.key_index is not None:
+        k, v = (_Gather.apply(x, varlen.key_index) for x in (k, v))
     return q.contiguous(), k.contiguous(), v.contiguous()
+
+
+def _at_active(out: Tensor, tree: Tree) -> Tensor:
+    """From the kernel's [queries, heads, dim] to [1, heads, active tokens, dim]."""
+    if tree.varlen.query_places is not None:
+        out = out.index_select(0, tree.varlen.query_places)
+    return out.transpose(0, 1)[None]
 
 
 class _Gather(torch.autograd.Function):

@@ -16,6 +16,7 @@ from verifier.models.tree import Tree
 from verifier.objectives import Objective
 from verifier.runtime.ranks import Ranks
 from verifier.training.step.losses import Term
+from verifier.training.step.memory import Load
 
 Key = TypeVar("Key")
 Made = TypeVar("Made")
@@ -28,6 +29,9 @@ class MicroBatch(NamedTuple):
     """Empty for a batch whose loss does not count."""
     examples: list[Example]
     paths: list[np.ndarray]
+
+    def load(self, context_parallel: int) -> Load:
+        return Load.of(self.tree, [term.targets.read for term in self.terms], context_parallel)
 
 
 class Batch(NamedTuple):
@@ -64,7 +68,7 @@ class Collator:
     def micro_batch(self, roll_outs: np.ndarray) -> MicroBatch:
         if not len(roll_outs):
             return idle_batch(self.objectives, self.ranks.device, self.share)
-        return _collate(
+        return collate(
             list(map(self.data.example, roll_outs)), roll_outs, self.objectives, self.ranks.device, self.share
         )
 
@@ -73,10 +77,10 @@ def idle_batch(objectives: Sequence[Objective], device: torch.device, share: boo
     """A few tokens, for a rank that has no work but must take part in the others' collectives."""
     count = max((objective.item_size for objective in objectives), default=1)
     examples = [Example.of(np.zeros(7, np.int64), 5, label=0)] * count
-    return _collate(examples, np.empty(0, np.int64), objectives, device, share)
+    return collate(examples, np.empty(0, np.int64), objectives, device, share)
 
 
-def _collate(
+def collate(
     examples: list[Example], roll_outs: np.ndarray, objectives: Sequence[Objective], device: torch.device, share: bool
 ) -> MicroBatch:
     packed = pack([example.ids for example in examples], share)

@@ -19,7 +19,7 @@ from verifier.runtime.plugins import import_named
 from verifier.runtime.ranks import ContextGroup
 from verifier.training.config import TrainerConfig
 from verifier.training.step.model_setup import head_kind
-from verifier.training.step.recompute import RecomputePlan
+from verifier.training.step.recompute import RecomputePlan, in_chunks
 
 
 def choose_objective(config: TrainerConfig, base: Path) -> Objective:
@@ -72,9 +72,12 @@ class LossModel(nn.Module):
         tree = tree.split_over(self.context)
 
         def head(read: np.ndarray, hidden: Tensor) -> Tensor:
-            if dropout:
-                hidden = hidden * dropout_mask(tree, read, hidden.shape[1], dropout, seed)
-            return self.model.head(hidden)
+            def logits(part: Tensor, rows: slice) -> Tensor:
+                if dropout:
+                    part = part * dropout_mask(tree, read[rows], part.shape[1], dropout, seed)
+                return self.model.head(part)
+
+            return in_chunks(logits, hidden) if recompute and recompute.chunked else logits(hidden, slice(None))
 
         reads = [term.targets.read for term in terms]
         if watched:

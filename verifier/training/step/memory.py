@@ -1,23 +1,30 @@
-"""How large a micro-batch is, and how many layers it recomputes, for the memory that the device has."""
+"""A model of a rank's memory, and from it how large a micro-batch is and what its backward pass recomputes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 
 from verifier.data.batching.load_balance import Budget
 from verifier.models.attention.gpu import flash_takes, has_flash_kernel
+from verifier.models.backbone import expert_weights
+from verifier.models.split import even_slices
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
-from verifier.objectives.next_token import CHUNK
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
-from verifier.training.step.recompute import RecomputePlan
+from verifier.training.step.footprint import TokenBytes, WeightBytes
+from verifier.training.step.recompute import CHUNKS, RecomputePlan
 
 _CPU_ALLOWANCE, _CPU_TOKENS = 4 << 30, 8192
-_GPU_SHARE, _GPU_TOKENS = 0.6, (4096, 65536)
+_GPU_ALLOWANCE, _GPU_TOKENS = 0.6, (4096, 65536)
+"""The fraction of what the weights leave that activations may fill; and a rank's tokens in a pass, by default."""
+_GPU_TIGHT = 0.8
+"""Past this fraction of a GPU, a pass gives up some speed and some precision for memory."""
 
 
 class Hardware(NamedTuple):
@@ -32,90 +39,126 @@ class Hardware(NamedTuple):
         return cls(ranks.size, free, has_flash_kernel(ranks.device, dtype))
 
 
+class Load(NamedTuple):
+    """What a micro-batch's memory depends on. Every rank of a context group has the same, and so the same plan."""
+
+    tokens: int
+    """On the fullest rank."""
+    reads: int
+    """Likewise. A token counts once for each roll-out and each loss that reads it."""
+    keys: int
+    """In the whole tree, with each branch's ancestors counted again."""
+    forked: bool = False
+
+    @classmethod
+    def of(cls, tree: Tree, reads: Sequence[np.ndarray], context_parallel: int = 1) -> Self:
+        edges = [rows.stop for rows in even_slices(len(tree), context_parallel)]
+        held = np.bincount(np.searchsorted(edges, np.concatenate(reads), side="right"), minlength=1)
+        keys = sum(int(tree.positions[stop - 1]) + 1 for _, stop in tree.branches)
+        return cls(math.ceil(len(tree) / context_parallel), int(held.max()), keys, keys > len(tree))
+
+
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. The estimates err on the high side."""
+    """In bytes, on one rank."""
 
     budget: Budget
-    state: float
-    """Weights, gradients and the optimiser's moments."""
+    weights: WeightBytes
+    token: TokenBytes
+    layers: int
+    """Those that have a backward pass."""
     recomputes: bool
     allowance: float
-    """For activations."""
-    layers: int
-    kept: float
-    """What one layer keeps of one token for the backward pass, if it is not recomputed."""
-    floor: float
-    """What one token needs with every layer recomputed: each layer's input, and one layer at work."""
-    attention: float
-    """The part of `kept` that is attention's."""
-    gathered: float
-    """What one layer keeps of each key that the GPU kernel gathers."""
+    """What activations may fill, where keeping them saves time."""
+    tight: float
+    """Activations above this call for the lean plans."""
+    lean_plans: tuple[RecomputePlan, ...]
+    """Those that suit the model, each smaller than the one before."""
 
-    def plan(self, tree: Tree) -> RecomputePlan:
+    def plan(self, load: Load) -> RecomputePlan:
         """Attention in as many layers as there is room for, and then whole layers."""
         if not self.recomputes:
             return RecomputePlan(self.layers, self.layers)
-        spare = self.allowance - len(tree) * self.floor
-        if spare <= 0 or math.isinf(self.kept):
-            return RecomputePlan()
-        attention = self._attention(tree)
-        kept = (spare - self.layers * attention) // (len(tree) * (self.kept - self.attention))
+        plan = RecomputePlan()
+        for leaner in self.lean_plans:
+            if self.activations(load, plan) > self.tight:
+                plan = leaner
+        spare = self.allowance - self.activations(load, RecomputePlan())
+        if spare <= 0 or not self.token.modelled:
+            return plan
+        attention, rest = self._kept(load)
+        kept = (spare - self.layers * attention) // rest
         return RecomputePlan(int(max(0, min(self.layers, kept))), int(min(self.layers, spare // attention)))
 
-    def activations(self, tree: Tree) -> float:
-        """What a pass over `tree` holds at its peak, under its plan."""
-        plan = self.plan(tree)
-        kept = plan.layers * len(tree) * (self.kept - self.attention) if plan.layers else 0
-        return len(tree) * self.floor + plan.attention * self._attention(tree) + kept
+    def peak(self, load: Load) -> float:
+        """Of a step, under the plan for `load`."""
+        weights, (at_head, in_layer) = self.weights, self._moments(load, self.plan(load))
+        return weights.state + max(weights.at_head + at_head, weights.in_layer + in_layer, weights.at_embedding)
 
-    def _attention(self, tree: Tree) -> float:
-        return len(tree) * self.attention + (len(tree.varlen.key_index) * self.gathered if self.gathered else 0)
+    def activations(self, load: Load, plan: RecomputePlan) -> float:
+        return max(self._moments(load, plan))
+
+    def _moments(self, load: Load, plan: RecomputePlan) -> tuple[float, float]:
+        """The activations in the head's backward pass, and in the top layer's."""
+        token, (attention, rest) = self.token, self._kept(load)
+        held = load.tokens * self.layers * token.stream / (2 if plan.bf16_inputs else 1)
+        held += plan.attention * attention + plan.layers * rest
+        chunk = 1 / CHUNKS if plan.chunked else 1
+        at_head = load.tokens * 2 * token.stream + load.reads * (2 * token.stream + chunk * token.head)
+
+        layer = attention * (not plan.attention) + rest * (not plan.layers)  # recomputed, unless it is held
+        layer += load.tokens * (token.stream * (1 + plan.bf16_inputs) - token.mlp)  # with its output's gradient
+        in_mlp = load.tokens * (1.5 * chunk * token.mlp + 2 * token.stream * plan.chunked)
+        in_attention = load.keys * token.key_gradient
+        return held + at_head, held + layer + max(in_mlp, in_attention)
+
+    def _kept(self, load: Load) -> tuple[float, float]:
+        """What a layer keeps if it is not recomputed: for its attention, and for the rest."""
+        token = self.token
+        attention = load.tokens * token.attention + load.forked * load.keys * token.key
+        return attention, load.tokens * (token.layer - token.attention) + self.weights.kept_layer
 
 
 def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware) -> Memory:
     """Call it before the model is sharded or moved."""
-    backbone, item, layers = model.backbone, model.compute_dtype.itemsize, len(model.layers)
-    kept = max((backbone.kept_bytes(layer, item) for layer in model.layers), default=16 * backbone.width)
-    floor = 4 * backbone.width * layers + 3 * kept
-    shapes = list(backbone.attention.values())
-    flash = hardware.flash and backbone.shares and all(flash_takes(layer.dim) for layer in shapes)
-    if not backbone.shares or not (flash or (hardware.gpu_bytes is None and not config.attention_dropout)):
-        kept = math.inf  # Masked attention and unknown layers are not modelled, so every layer is recomputed.
-    keys = 2 * item * max((layer.kv_heads * layer.dim for layer in shapes), default=0)  # and values
-    attention = max(1, keys + 2 * item * max((layer.heads * layer.dim for layer in shapes), default=0))
+    backbone = model.backbone
+    flash = hardware.flash and backbone.shares and all(flash_takes(x.dim) for x in backbone.attention.values())
+    fused = flash or (backbone.shares and hardware.gpu_bytes is None and not config.attention_dropout)
+    weights, token = WeightBytes.of(model, config, hardware.ranks), TokenBytes.of(model, config, flash, fused)
+    layers = max(1, len(model.layers) - config.freeze_layers)
 
-    state = _state_bytes(model, config, hardware.ranks)
-    allowance: float = _CPU_ALLOWANCE
+    allowance = tight = float(_CPU_ALLOWANCE)
+    if hardware.gpu_bytes is not None:
+        allowance, tight = (
+            _GPU_ALLOWANCE * (hardware.gpu_bytes - weights.most),
+            _GPU_TIGHT * hardware.gpu_bytes - weights.most,
+        )
     if config.activation_gib is not None:
         allowance = config.activation_gib * 2**30
-    elif hardware.gpu_bytes is not None:
-        allowance = _GPU_SHARE * (hardware.gpu_bytes - state)
-        if allowance <= 0:
-            raise UserError(
-                f"the weights and the optimiser need about {state / 2**30:.0f} GiB on each GPU, more than is free: "
-                "use --sharding fsdp on more GPUs, or --lora-rank"
-            )
 
     tokens = _CPU_TOKENS
     if hardware.gpu_bytes is not None:  # As many as fit, since only roll-outs in one micro-batch share their prefix.
-        each = floor + layers * (attention if config.gradient_checkpointing else kept)
-        tokens = int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], allowance / each)))
+        kept = token.attention if config.gradient_checkpointing else token.layer if token.modelled else math.inf
+        fitting = allowance / (layers * (token.stream + kept) + 4 * token.layer)  # with room for forks and the head
+        tokens = config.context_parallel * int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], fitting)))
     budget = Budget(
         config.micro_batch_tokens or tokens, config.micro_batch_size if backbone.shares else 1, model.pair_cost
     )
-    recomputes = config.gradient_checkpointing
-    return Memory(budget, state, recomputes, allowance, layers, kept, floor, attention, flash * keys)
+    lean = _lean_plans(model)
+    return Memory(budget, weights, token, layers, config.gradient_checkpointing, allowance, max(tight, allowance), lean)
 
 
-def _state_bytes(model: ValueModel, config: TrainerConfig, ranks: int) -> float:
-    sizes = [(p.numel(), p.requires_grad) for p in model.parameters()]
-    each = 20 if config.sharding == "ddp" and ranks > 1 else 16  # with gradient, moments and DDP's bucket
-    state = sum(size * (each if trained else 4) for size, trained in sizes)
-    if config.sharding == "fsdp":
-        state //= ranks
-    else:  # the weights again, cast for the matrix products
-        state += model.compute_dtype.itemsize * sum(size for size, _ in sizes)
-    if config.lm_loss_weight:  # Copies of the output layer and of its gradient, and one chunk's logits.
-        state += model.config.vocab_size * (12 * model.backbone.width + 10 * CHUNK)
-    return state
+def check_weights_fit(memory: Memory, hardware: Hardware) -> None:
+    if hardware.gpu_bytes is not None and memory.weights.state >= hardware.gpu_bytes:
+        raise UserError(
+            f"the weights and the optimiser need about {memory.weights.state / 2**30:.0f} GiB on each GPU, "
+            "more than is free: use --sharding fsdp on more GPUs, or --lora-rank. --dry-run finds what fits."
+        )
+
+
+def _lean_plans(model: ValueModel) -> tuple[RecomputePlan, ...]:
+    """None for a mixture of experts, whose router might choose otherwise when it runs again on a rounded input."""
+    if not model.backbone.shares or expert_weights(model):
+        return ()
+    chunked, rounded = RecomputePlan(chunked=True), RecomputePlan(chunked=True, bf16_inputs=True)
+    return (chunked, rounded) if model.compute_dtype == torch.bfloat16 else (chunked,)

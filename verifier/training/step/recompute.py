@@ -1,13 +1,20 @@
 """Gradient checkpointing, as a wrapper around each layer that follows the batch's plan."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verifier.models.attention.dispatch import KeptAttention
+from verifier.models.split import even_slices
 from verifier.models.value_model import ValueModel
+
+CHUNKS = 8
 
 
 class RecomputePlan(NamedTuple):
@@ -17,6 +24,10 @@ class RecomputePlan(NamedTuple):
     """All their activations."""
     attention: int = 0
     """Their attention's, which saves the most work for each byte."""
+    chunked: bool = False
+    """The MLPs and the head hold the activations of one chunk of the tokens at a time, and run once more for it."""
+    bf16_inputs: bool = False
+    """A layer's input is kept in bf16. The forward pass is unchanged, and the gradient changes by rounding."""
 
 
 class Recomputed(nn.Module):
@@ -43,7 +54,33 @@ class Recomputed(nn.Module):
             )
         if self.above < plan.layers or not torch.is_grad_enabled():
             return self.wrapped(*args, **kwargs)
-        return checkpoint(self.wrapped, *args, use_reentrant=False, **kwargs)
+        with _saved_in_bf16(args[0].shape) if plan.bf16_inputs else nullcontext():
+            return checkpoint(self._chunked if plan.chunked else self.wrapped, *args, use_reentrant=False, **kwargs)
+
+    def _chunked(self, *args: Any, **kwargs: Any) -> Any:
+        mlp: Any = self.wrapped.mlp
+        forward = mlp.forward
+        with patch.object(mlp, "forward", partial(in_chunks, lambda part, _rows: forward(part))):
+            return self.wrapped(*args, **kwargs)
+
+
+@torch.compiler.disable
+def in_chunks(function: Callable[[Tensor, slice], Tensor], x: Tensor) -> Tensor:
+    """`function(x[..., rows, :], rows)` for each chunk of the tokens, which the backward pass recomputes in turn."""
+    chunks = even_slices(x.shape[-2], CHUNKS)
+    parts = x.split([rows.stop - rows.start for rows in chunks], dim=-2)
+    return torch.cat(
+        [checkpoint(function, *chunk, use_reentrant=False) for chunk in zip(parts, chunks, strict=True)], -2
+    )
+
+
+def _saved_in_bf16(shape: torch.Size) -> torch.autograd.graph.saved_tensors_hooks:
+    """Around a checkpoint, these hooks see only its inputs. The one of this shape is the residual stream."""
+
+    def pack(x: Tensor) -> tuple[Tensor, torch.dtype]:
+        return x.detach().to(torch.bfloat16 if x.shape == shape else x.dtype), x.dtype
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))
 
 
 def wrap_layers(model: ValueModel, recompute: bool = True) -> None:

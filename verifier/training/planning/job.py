@@ -1,0 +1,112 @@
+"""A run on some hardware: its work, its peak memory and the longest roll-out that it could take."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from verifier.data.batching.load_balance import assign
+from verifier.models.value_model import ValueModel
+from verifier.objectives import Objective
+from verifier.objectives.next_token import NextToken
+from verifier.runtime.console import progress
+from verifier.training.config import TrainConfig
+from verifier.training.run.setup import Inputs
+from verifier.training.step.collate import collate
+from verifier.training.step.memory import Hardware, Load, Memory, estimate_memory
+
+MAX_ROLL_OUTS, MAX_TOKENS = 500_000, 10**9
+"""Steps are packed as the run would pack them until either is reached, and the rest is extrapolated."""
+USABLE = 0.9
+"""Of a GPU's memory. The rest is for CUDA, NCCL, fragmentation and the estimate's error."""
+_LONGEST = 1 << 26
+
+
+@dataclass
+class Work:
+    steps: int = 0
+    roll_outs: int = 0
+    tokens: int = 0
+    unshared_tokens: int = 0
+    flops: float = 0
+    slowest_flops: float = 0
+    """Summed over the steps: those of the busiest rank, which the others wait for."""
+    peak: float = 0
+    items_at_peak: int = 0
+    longest: int = 0
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Inputs
+    config: TrainConfig
+    model: ValueModel
+    """On the meta device."""
+    hardware: Hardware
+
+    def changed(self, **settings: Any) -> Self:
+        return replace(self, config=replace(self.config, **settings))
+
+    @cached_property
+    def memory(self) -> Memory:
+        return estimate_memory(self.model, self.config, self.hardware)
+
+    @property
+    def usable_bytes(self) -> float:
+        return USABLE * (self.hardware.gpu_bytes or math.inf)
+
+    @property
+    def fits(self) -> bool:
+        return self.work.peak <= self.usable_bytes
+
+    @cached_property
+    def longest_that_fits(self) -> int:
+        """In tokens, for a roll-out whose tokens all carry loss. Each roll-out of a pair may be as long."""
+        return bisect_right(range(1, _LONGEST), self.usable_bytes, key=self._peak_of_one)
+
+    @cached_property
+    def work(self) -> Work:
+        data, work, steps = self.inputs.train, Work(), self.config.num_steps
+        with progress(steps, every=10) as report:
+            while work.steps < steps and work.roll_outs < MAX_ROLL_OUTS and work.unshared_tokens < MAX_TOKENS:
+                self._add_step(work)
+                report(work.steps, f"packed {work.steps:,} of {steps:,} steps")
+        if work.steps < steps:  # A later step may draw the longest roll-out.
+            work.longest = int(data.lengths(data.selected).max())
+            work.peak = max(work.peak, self._peak_of_one(work.longest))
+        return work
+
+    def _add_step(self, work: Work) -> None:
+        data, split = self.inputs.train, self.config.context_parallel
+        work.steps += 1
+        chosen = data.selected[self.inputs.sampler.batch(work.steps)]
+        by_rank = assign(data, chosen.reshape(len(chosen), -1), self.hardware.ranks // split, self.memory.budget)
+        flops = [sum(self._add_pass(work, items) for items in passes) for passes in by_rank]
+        work.flops += sum(flops)
+        work.slowest_flops += max(flops) / split
+
+    def _add_pass(self, work: Work, items: np.ndarray) -> float:
+        """Returns its FLOPs."""
+        examples = list(map(self.inputs.train.example, items.ravel()))
+        micro = collate(examples, items.ravel(), self._objectives, torch.device("cpu"), self.model.backbone.shares)
+        work.roll_outs += items.size
+        work.tokens += len(micro.tree)
+        work.unshared_tokens += sum(map(len, micro.paths))
+        work.longest = max(work.longest, *map(len, micro.paths))
+        peak = self.memory.peak(micro.load(self.config.context_parallel))
+        work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (peak, len(items)))
+        return self.model.training_flops(micro.tree.positions)
+
+    @property
+    def _objectives(self) -> list[Objective]:
+        objective = self.inputs.objective
+        return [objective, NextToken(self.model)] if self.config.lm_loss_weight else [objective]
+
+    def _peak_of_one(self, length: int) -> float:
+        together = self.inputs.objective.item_size
+        tokens = math.ceil(together * length / self.config.context_parallel)
+        return self.memory.peak(Load(tokens, tokens * len(self._objectives), together * length, forked=together > 1))
