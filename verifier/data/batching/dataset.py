@@ -31,6 +31,7 @@ INDEX = np.dtype(
         ("max_id", np.int64),
         ("digest", np.uint64),
         ("identity", np.uint64),  # the problem's, in any file
+        ("prompt", np.uint64),  # the same by the prompt alone
     ]
 )
 """One entry a roll-out, by problem and then by tokens, so that neighbours share the longest prefixes."""
@@ -139,7 +140,7 @@ def load_roll_outs(
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:
     """The only pass over the tokens. It works on whole arrays, a problem at a time."""
-    identities = table.problems()
+    identities, prompts = table.problems().T
     _, first_row, inverse = np.unique(identities, return_index=True, return_inverse=True)
     rows = np.argsort(first_row[inverse], kind="stable")
     problems = np.split(rows, np.flatnonzero(np.diff(inverse[rows])) + 1)
@@ -150,7 +151,8 @@ def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:
             previous = np.empty(0, np.int32)
             for tokens, row, slot, facts in sorted(found, key=lambda entry: entry[:3]):
                 sequence = np.frombuffer(tokens, np.int32)
-                entry = {"problem": problem, "row": row, "slot": slot, "identity": identities[row], **facts}
+                entry = {"problem": problem, "row": row, "slot": slot, **facts}
+                entry |= {"identity": identities[row], "prompt": prompts[row]}
                 entry["shared"], previous = common_prefix(previous, sequence), sequence
                 entries.append(tuple(entry[name] for name in _SCHEMA.names))
             if len(entries) >= 65536 or problem == len(problems) - 1:

@@ -29,13 +29,13 @@ from verifier.data.rows.layouts import (
     read_labels,
 )
 from verifier.data.rows.messages import as_content
-from verifier.data.rows.problems import problem_of, problem_of_place, problem_of_row
+from verifier.data.rows.problems import identify, problem_of, problem_of_place
 from verifier.data.transcript import Transcript
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
@@ -47,6 +47,7 @@ _SCHEMA = pa.schema(
         ("stepwise", pa.list_(pa.bool_())),
         ("pair", pa.bool_()),
         ("problem", pa.uint64()),
+        ("prompt", pa.uint64()),
         ("format", pa.string()),
         ("place", pa.string()),
     ]
@@ -58,7 +59,7 @@ class TokenTable:
     columns: dict[str, pa.ChunkedArray]
     """`roll_ins`, `roll_outs` and `labels`; then either the cache's other columns, or perhaps `masks`."""
     problems: Callable[[], np.ndarray]
-    """A number for each row, which is equal for the rows of one problem, in any file."""
+    """[rows, 2]: numbers that are equal, in any file, for the rows of one problem, and for those of one prompt."""
     formats: pa.ChunkedArray | None
     """The prompt format, as JSON, in which `verifier collect` made each row."""
     place: Callable[[int], str]
@@ -103,6 +104,7 @@ class TokenTable:
 class _TextRow(NamedTuple):
     transcripts: list[Transcript]
     problem: int
+    prompt: int
     format: str | None
     place: str
     pair: bool = False
@@ -132,7 +134,11 @@ def _in_place(source: Source, columns: Columns, names: list[str], rules: DataRul
             scale = LabelScale()
             for row, labels in enumerate(by_role["labels"].to_pylist()):
                 scale.check(labels, f"row {row + 1} of {source.name}")
-        return _problems(table, names, source, columns) if rules.merges_id_rows else np.arange(len(table))
+        return (
+            _problems(table, names, source, columns)
+            if rules.merges_id_rows
+            else np.arange(len(table)).repeat(2).reshape(-1, 2)
+        )
 
     return TokenTable(by_role, problems, formats, source.place, key)
 
@@ -152,14 +158,14 @@ def _id_columns(source: Source, columns: Columns) -> list[str]:
 
 
 def _problems(table: pa.Table, names: list[str], source: Source, columns: Columns) -> np.ndarray:
-    problems = np.empty(len(table), np.uint64)
+    problems = np.empty((len(table), 2), np.uint64)
     rows = arrow_rows(table.drop_columns(names).append_column("", table[names[2]]).to_batches(max_chunksize=256))
     for number, (row, roll_ins) in enumerate(zip(rows, table[names[0]], strict=True)):
-        ids = (cell.values.to_numpy() for cell in roll_ins.values or () if cell.is_valid and not cell.values.null_count)
+        cells = (cell.values for cell in roll_ins.values or () if cell.is_valid)
+        ids = [cell.to_numpy() for cell in cells if not cell.null_count]
         try:
-            problems[number] = problem_of_row(NestedRow(row), ids, columns) or problem_of_place(
-                f"{source.name} {number}"
-            )
+            found = identify(NestedRow(row), ids, columns)
+            problems[number] = [identity or problem_of_place(f"{source.name} {number}") for identity in found]
         except UserError:
             with located(source.place(number)):
                 raise
@@ -174,15 +180,18 @@ def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | 
         scale.check(transcript.label if transcript.finished else None, place)
         with located(place):
             checked = transcript._replace(label=as_label(transcript.label))
-            rows.append(_TextRow([checked], problem_of(as_content(transcript.prompt)), None, place))
+            problem = problem_of(as_content(transcript.prompt))
+            rows.append(_TextRow([checked], problem, problem, None, place))
     return _as_token_table(pa.Table.from_batches([_record_batch(rows, prompt_format)]), None)
 
 
 def _as_token_table(table: pa.Table, key: str | None) -> TokenTable:
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    return TokenTable(
-        columns, table["problem"].to_numpy, table["format"], lambda row: columns["place"][row].as_py(), key
-    )
+
+    def problems() -> np.ndarray:
+        return np.stack([table["problem"].to_numpy(), table["prompt"].to_numpy()], axis=1)
+
+    return TokenTable(columns, problems, table["format"], lambda row: columns["place"][row].as_py(), key)
 
 
 def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBatch]]) -> pa.Table:
@@ -216,7 +225,7 @@ def _tokenize(
             unjudged += "trial_of" in row and not group.transcripts
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
             problem = group.problem or problem_of_place(place)
-            rows.append(_TextRow(group.transcripts, problem, made_in, place, group.pair))
+            rows.append(_TextRow(group.transcripts, problem, group.prompt or problem, made_in, place, group.pair))
             if (size := size + group.size) >= _BATCH_SIZE:
                 yield _record_batch(rows, prompt_format)
                 rows, size = [], 0

@@ -18,7 +18,7 @@ from verifier.data.rows.dialects.message import refuse_media
 from verifier.data.rows.hints import find_content, find_label
 from verifier.data.rows.messages import Content, as_content
 from verifier.data.rows.pairs import read_pair
-from verifier.data.rows.problems import problem_of_row
+from verifier.data.rows.problems import identify
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
@@ -36,6 +36,8 @@ class Group:
     """The row held one prompt for all, and not a roll-in for each."""
     problem: int | None
     """Equal for the rows of one problem. None for a row that is a problem by itself."""
+    prompt: int | None
+    """The same by the prompt alone, which means the same in every file, as a column of ids does not."""
     pair: bool = False
     """The roll-outs are the row's `chosen` and `rejected`."""
 
@@ -96,7 +98,7 @@ def read_group(row: Row, columns: Columns) -> Group:
         with located("--steps"):
             transcripts = [item.as_steps() for item in transcripts]
             transcripts = [item._replace(completion=as_content(item.completion)) for item in transcripts]
-    return Group(transcripts, flat, shared_prompt, problem_of_row(row, prompts, columns), pair)
+    return Group(transcripts, flat, shared_prompt, *identify(row, prompts, columns), pair)
 
 
 def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:

@@ -13,13 +13,15 @@ from verifier.data.rows.messages import Content, as_content
 from verifier.runtime.errors import UserError
 
 
-def problem_of_row(row: dict[str, Any], prompts: Iterable[Content], columns: Columns) -> int | None:
-    """By --problem-key; else by the prompt's text, if that stands beside ids; else by the prompt.
+def identify(row: dict[str, Any], prompts: Iterable[Content], columns: Columns) -> tuple[int | None, int | None]:
+    """The row's problem, which --problem-key gives or else its prompt; and its prompt."""
+    prompt = _prompt_of_row(row, prompts, columns)
+    key = columns.require("problem", row) if columns.problem_key else columns.find("problem", row)
+    return _by_key(row[key], key) if key else prompt, prompt
 
-    None for a row whose roll-ins do not show where the prompt ends, which is then a problem by itself.
-    """
-    if key := columns.require("problem", row) if columns.problem_key else columns.find("problem", row):
-        return _by_key(row[key], key)
+
+def _prompt_of_row(row: dict[str, Any], prompts: Iterable[Content], columns: Columns) -> int | None:
+    """By its text, if that stands beside ids. None for a row whose roll-ins do not show where the prompt ends."""
     distinct = list({id(prompt): prompt for prompt in prompts}.values())
     if distinct and isinstance(distinct[0], np.ndarray) and (key := columns.find("question", row)):
         text = row[key]

@@ -6,6 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from verifier.models.io.folders import VALIDATION_FILE, run_settings
+from verifier.models.io.trained_prompts import read_trained_prompts, write_trained_prompts
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import write_json
@@ -63,6 +64,8 @@ class RunFolder:
         def write_model(weights: dict[str, Tensor], folder: Path) -> None:
             card = model_card(trainer.model, inputs.config, inputs.objective, step)
             write_model_folder(folder, trainer.model, weights, inputs.prompt_format, card)
+            prompts = inputs.train.index["prompt"][inputs.train.selected]
+            write_trained_prompts(folder, {*prompts.tolist(), *read_trained_prompts(inputs.base)})
 
         state = RunState(
             step=step,
