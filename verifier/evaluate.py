@@ -23,6 +23,8 @@ class EvaluateConfig(ScorerConfig, Columns):
     """Where the report goes."""
     model_path: str | None = None
     """Score the data with this model first, into scored.jsonl in the output folder."""
+    skip_trained: bool = False
+    """Leave out the problems that --model-path was trained on, so that its training file gives the held-out ones."""
     compare: tuple[str, ...] = ()
     """Other scored files of the same roll-outs, or models to score them with, to set beside the first. Any scale."""
     first_error_key: str | None = None
@@ -35,6 +37,8 @@ class EvaluateConfig(ScorerConfig, Columns):
         given = [flag(field.name) for field in fields(ScorerConfig) if getattr(self, field.name) != field.default]
         if given and not self.model_path and not any(map(_is_model, self.compare)):
             raise UserError(f"{given[0]} applies while scoring: add --model-path, or pass it to `verifier score`")
+        if self.skip_trained and (self.compare or not self.model_path):
+            raise UserError("--skip-trained needs --model-path, and takes no --compare")
         if not self.steps and (self.first_error_key or self.step_threshold != EvaluateConfig.step_threshold):
             raise UserError("--first-error-key and --step-threshold need --steps")
         if not 0 <= self.step_threshold <= 1:
@@ -84,7 +88,9 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     advise(source, config)
     # Files are read first, so that their faults show before any time is spent on scoring.
     files = {i: read_side(x, read(x)) for i, x in enumerate(names) if config.compare and i not in to_score}
+    notes = []
     if to_score:
+        from verifier.inference.base import Extras
         from verifier.inference.score_file import score_file
         from verifier.runtime.ranks import join_ranks
 
@@ -92,7 +98,11 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
         with join_ranks() as ranks:
             for i, path in to_score.items():
                 shown = i == 0  # Only the first side's tokens and turns are in the report.
-                score_file(names[i], config.data_path, path, config, config, shown, ranks, turns=shown)
+                extras = Extras(token_values=shown, steps=config.steps, turns=shown)
+                if note := score_file(
+                    names[i], config.data_path, path, config, config, extras, ranks, config.skip_trained
+                ):
+                    notes.append(f"{names[i]}: {note}.")
         if not ranks.first:
             return {}
         if config.model_path:
@@ -109,6 +119,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
 
     outcomes = gather_outcomes(roll_outs(), config.step_threshold)
     summary = summarize(outcomes, probabilities=not sides or sides[0].probabilities)
+    summary["notes"][:0] = notes
     if sides:
         summary["comparison"] = compare(sides, outcomes)
     write_json(summary_path, summary)

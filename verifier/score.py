@@ -6,6 +6,7 @@ from pathlib import Path
 from verifier.cli import run_command
 from verifier.data.columns import Columns
 from verifier.inference.config import ScorerConfig
+from verifier.runtime.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,13 @@ class ScoreConfig(ScorerConfig, Columns):
     """Add where each token starts and stops in a text completion, in characters."""
     turns: bool = False
     """Add the value after each reply of the policy."""
+    prompts_only: bool = False
+    """Add each row's prompt_value and nothing else, so rows need no completion. It needs `train --prompt-value`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompts_only and (self.token_values or self.token_offsets or self.turns or self.steps):
+            raise UserError("--prompts-only reads no completion, so it takes no flag for tokens, turns or steps")
 
 
 def main(args: list[str] | None = None) -> None:
@@ -33,13 +41,15 @@ def main(args: list[str] | None = None) -> None:
 def _score(config: ScoreConfig) -> None:
     from verifier.data.rows.preflight import preflight
 
-    preflight(config.data_path, config)
+    if not config.prompts_only:
+        preflight(config.data_path, config)
+    from verifier.inference.base import Extras
     from verifier.inference.score_file import score_file
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
-        paths = config.model_path, config.data_path, config.output_path
-        score_file(*paths, config, config, config.token_values, ranks, config.token_offsets, config.turns)
+        extras = Extras(config.token_values, config.token_offsets, config.steps, config.turns, config.prompts_only)
+        score_file(config.model_path, config.data_path, config.output_path, config, config, extras, ranks)
 
 
 if __name__ == "__main__":

@@ -187,3 +187,23 @@ def test_token_offsets_point_into_a_text_completion(settings):
     write_jsonl(settings["data_path"], rows)
     offsets = [row["token_offsets"] for row in score(**settings, token_offsets=True)]
     assert offsets == [[[0, 1], [0, 1], [1, 3], [3, 4], [4, 4]], None]
+
+
+def test_problems_that_were_trained_on_are_counted_and_can_be_left_out(lm, tmp_path, capsys):
+    rows = [
+        {"prompt": f"Task {i // 2}, try {i % 2}", "completion": "a", "label": i % 2, "task": i // 2} for i in range(14)
+    ]
+    data = makers.write_jsonl(tmp_path / "data.jsonl", rows)
+    flags = {"data_path": data, "problem_key": "task"}
+    launch.command("train", model_path=lm, output_dir=tmp_path / "run", num_steps=1, eval_size=3, **flags)
+    flags |= {"model_path": tmp_path / "run", "output_dir": tmp_path / "report"}
+    for skip, problems in ((False, 7), (True, 3)):
+        launch.command("evaluate", **flags, skip_trained=skip)
+        summary = json.loads((tmp_path / "report/summary.json").read_text())
+        assert "4 of the 7 problems were trained on" in summary["notes"][0] and summary["n_problems"] == problems
+        assert "warning: 4 of the 7 problems were trained on" in capsys.readouterr().out
+    assert summary["auroc_within"] == pytest.approx(launch.column(tmp_path / "run", "val/auroc_within")[0])
+
+    makers.write_jsonl(data, [row | {"prompt": f"Another {row['prompt']}"} for row in rows])
+    launch.command("evaluate", **flags)
+    assert "trained on" not in capsys.readouterr().out

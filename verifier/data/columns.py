@@ -73,9 +73,8 @@ class Columns:
 
     def content_keys(self, names: Collection[str]) -> dict[str, str]:
         """The columns that hold a row's text, by role. A completion column goes before a pair or a whole chat."""
-        if self.messages_key:
-            if self.prompt_key or self.completion_key:
-                raise UserError("--messages-key names the whole chat, so it takes no --prompt-key or --completion-key")
+        is_chat = self.find("messages", names) or not self.find("completion", names)  # Paths may differ in layout.
+        if self.messages_key and is_chat:
             return {"messages": self.require("messages", names)}
         if not self.completion_key and not self.find("completion", names):
             found = {role: key for role in (*PAIR_ROLES, "messages") if (key := self.find(role, names))}
@@ -90,7 +89,7 @@ class Columns:
 
     def _wanted(self, role: str) -> tuple[str, ...]:
         given = getattr(self, f"{role}_key", None)
-        return (given,) if given else _USUAL_NAMES[role]
+        return tuple(dict.fromkeys([given, *given.split(",")])) if given else _USUAL_NAMES[role]
 
 
 def is_usual_name(name: str) -> bool:

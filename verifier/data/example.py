@@ -34,6 +34,8 @@ class Example:
     spans: tuple[Span, ...]
     """The tokens that have a label, in order: those that the policy wrote, or each step's last."""
     problem: int = 0
+    outcome: float = math.nan
+    """The whole roll-out's label."""
     truncated: bool = False
     stepwise: bool = False
     """Each span is a step's last token."""
@@ -46,7 +48,7 @@ class Example:
     @classmethod
     def of(cls, ids: np.ndarray, start: int, label: float = math.nan, problem: int = 0) -> "Example":
         """One label for the whole roll-out."""
-        return cls(ids, start, (Span(start, len(ids), label),), problem)
+        return cls(ids, start, (Span(start, len(ids), label),), problem, label)
 
     @property
     def is_plain(self) -> bool:

@@ -1,7 +1,7 @@
 """A roll-out as the user gives it, before it is tokenised. `Client` imports this, so it needs no numpy."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -44,15 +44,16 @@ class Transcript(NamedTuple):
 
 def as_transcripts(
     prompts: Items,
-    completions: Items,
+    completions: Items | None,
     finished: Finished,
     *,
     tools: Tools = None,
     chat_template_kwargs: TemplateKwargs = None,
 ) -> list[Transcript]:
-    if isinstance(prompts, str | dict) or isinstance(completions, str | dict):
-        raise UserError("prompts and completions must be lists, with one item for each roll-out")
-    flags = [finished] * len(prompts) if isinstance(finished, bool) else finished
+    """With no `completions`, each is an empty list of ids."""
+    prompts = as_list(prompts, "prompts")
+    completions = [[]] * len(prompts) if completions is None else as_list(completions, "completions")
+    flags = [finished] * len(prompts) if isinstance(finished, bool) else as_list(finished, "finished")
     if not len(prompts) == len(completions) == len(flags):
         given = "" if isinstance(finished, bool) else f", with {len(flags)} finished flags"
         raise UserError(f"there are {len(prompts)} prompts and {len(completions)} completions{given}")
@@ -62,6 +63,12 @@ def as_transcripts(
         Transcript(prompt, completion, bool(flag), tools=list(x) if x else None, template_kwargs=dict(y) if y else None)
         for prompt, completion, flag, x, y in zip(prompts, completions, flags, schemas, options, strict=True)
     ]
+
+
+def as_list(items: Any, name: str) -> list[Any]:
+    if isinstance(items, str | Mapping | Set) or not isinstance(items, Iterable):
+        raise UserError(f"{name} must be a list, with one item for each roll-out, and is a {type(items).__name__}")
+    return list(items)
 
 
 def _for_each(given: Any, count: int, is_one: Callable[[Any], bool], rule: str) -> Sequence[Any]:

@@ -13,14 +13,10 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.io.arrow import without_padding
-from verifier.data.io.readers import Row
 from verifier.data.io.sources import choose_split, open_splits
 from verifier.data.reasoning import opens_reasoning
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.rows.chats import parsed_chat, prompt_of_chat, tools_in
-from verifier.data.rows.dialects.message import refuse_media
-from verifier.data.rows.layouts import template_option
+from verifier.data.rows.layouts import read_prompt
 from verifier.data.rows.messages import as_content
 from verifier.generation.config import GenerationConfig
 from verifier.grading.graders import check_gold
@@ -53,8 +49,8 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
     problems: list[Problem] = []
     for number, (place, row) in enumerate(islice(source.rows(columns), config.max_problems)):
         with located(place):
-            refuse_media(row)
-            prompt, own_tools = _prompt_of(row, columns)
+            asked = read_prompt(row, columns)
+            prompt, tools, kwargs = asked.prompt, asked.tools, asked.template_kwargs
             answer_key = (
                 columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
             )
@@ -63,10 +59,6 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
-            tools, kwargs = (
-                template_option(row, columns, "tools", list) or own_tools,
-                template_option(row, columns, "template_kwargs", dict),
-            )
             roll_in = prompt_format.render(as_content(prompt), np.empty(0, np.int32), True, tools, kwargs)[0]
             ids = prompt_format.tokenize([roll_in.content])[0].tolist()
             if not len(prompt) or not ids:
@@ -79,16 +71,6 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems
-
-
-def _prompt_of(row: Row, columns: Columns) -> tuple[Any, Any]:
-    """The row's prompt, and the tools that its chat carries."""
-    if columns.messages_key:
-        chat = without_padding(parsed_chat(row[columns.content_keys(row)["messages"]]))
-        return prompt_of_chat(chat), tools_in(chat)
-    key = None if columns.prompt_key else columns.find("question", row)
-    prompt = row[key or columns.require("prompt", row)]
-    return prompt, tools_in(prompt)
 
 
 def work_through(

@@ -38,6 +38,8 @@ class Extras(NamedTuple):
     offsets: bool = False
     steps: bool = False
     turns: bool = False
+    prompts_only: bool = False
+    """The value is the prompt's, and the completion is empty."""
 
 
 class Scoring(ABC):
@@ -125,6 +127,13 @@ class Scoring(ABC):
             prompts, completions, finished=finished, turns=True, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
         return pick("turn_values", scores)
+
+    def prompt_values(
+        self, prompts: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
+    ) -> list[float | None]:
+        """Each prompt's chance of a correct reply, before any is generated. It needs `train --prompt-value`."""
+        transcripts = as_transcripts(prompts, None, False, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return pick("value", self._details(transcripts, Extras(prompts_only=True)))
 
     def probabilities(
         self,

@@ -128,6 +128,8 @@ def _body(transcripts: list[Transcript], extras: Extras) -> dict[str, Any]:
         "completions": [item.completion for item in transcripts],
         "finished": [item.finished for item in transcripts],
     }
+    if extras.prompts_only:
+        del body["completions"]
     tools, options = [item.tools for item in transcripts], [item.template_kwargs for item in transcripts]
     for name, column in (("tools", tools), ("chat_template_kwargs", options)):
         if any(column):
@@ -137,7 +139,7 @@ def _body(transcripts: list[Transcript], extras: Extras) -> dict[str, Any]:
 
 def _scores(answer: Any, count: int, extras: Extras) -> list[Score | None]:
     columns = [answer[name] for name in ("values", "probabilities", "truncated")]
-    for name, wanted in zip(("token_values", "offsets", "step_values", "turn_values"), extras, strict=True):
+    for name, wanted in zip(("token_values", "offsets", "step_values", "turn_values"), extras, strict=False):
         columns.append(answer[name] if wanted else [None] * count)
     return [
         None

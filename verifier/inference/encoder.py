@@ -32,6 +32,10 @@ class Encoder:
     def tokenizer(self) -> Tokenizer | None:
         return self.prompt_format.tokenizer.backend_tokenizer if self.prompt_format else None
 
+    def check(self, extras: Extras) -> None:
+        if extras.prompts_only and not self.record.prompt_value:
+            raise UserError("this model has not learnt the value of a prompt: train it with --prompt-value")
+
     def warning(self, extras: Extras) -> str | None:
         """If `extras` asks for values at tokens that were not trained."""
         if extras.token_values:
@@ -42,6 +46,7 @@ class Encoder:
         self, transcripts: Sequence[Transcript], extras: Extras, places: Sequence[str] = ()
     ) -> list[Example | None]:
         """None stands for one that is skipped. `places` are a file's rows; without them, items are a caller's."""
+        self.check(extras)
         if not places:
             places = [f"item {i}" for i in range(len(transcripts))]
             transcripts = [_as_asked(item, extras, place) for item, place in zip(transcripts, places, strict=True)]
@@ -51,15 +56,24 @@ class Encoder:
         examples = encode(self.prompt_format, transcripts, places, extras.offsets)
         for example, item, place in zip(examples, transcripts, places, strict=True):
             with located(place):
-                fitted = self._fit(self._as_trained(example, item))
-            encoded.append(fitted and self._with_reads(fitted, extras))
+                if example.ids.max(initial=0) >= self.vocabulary:
+                    raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
+                if extras.prompts_only:
+                    encoded.append(self._as_prompt(example))
+                else:
+                    fitted = self._fit(self._as_trained(example, item))
+                    encoded.append(fitted and self._with_reads(fitted, extras))
         return encoded
+
+    def _as_prompt(self, example: Example) -> Example | None:
+        """It is read at its last token, and is never truncated."""
+        if not example.start:
+            raise UserError("the prompt is empty")
+        return self._fit(example)
 
     def _as_trained(self, example: Example, item: Transcript) -> Example:
         if not example.spans or example.start == len(example.ids):
             raise UserError("the completion has no token to read a value at: it is empty, or all of it is masked")
-        if example.ids.max() >= self.vocabulary:
-            raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
         if self.record.tokens == "step_token":
             return up_to_step_token(example, self.tokenizer)
         if self.record.tokens == "chat_end":

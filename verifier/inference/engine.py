@@ -39,9 +39,11 @@ class Engine:
         cache_gib: float = 0,
         temperature: float = 1,
         weights: str | None = None,
+        folder: Path | None = None,
     ) -> None:
-        """`weights` is the fingerprint of the folder that the model was loaded from, if there is one."""
+        """`weights` is the fingerprint of the `folder` that the model was loaded from, if there is one."""
         self.model, self.device, self.temperature, self.weights = model, device, temperature, weights
+        self.folder = folder
         self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
         self.cache = (
             PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib and model.backbone.cache_shape else None
@@ -142,7 +144,7 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
     truncation = config.truncation or record.truncation
     encoder = Encoder(prompt_format, record, model.config.vocab_size, max_length, config.overlong, truncation, pad)
     model = for_inference(model, config.precision, device, config.attention_kernel)
-    return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights)
+    return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights, folder)
 
 
 def for_inference(

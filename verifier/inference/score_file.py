@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +17,12 @@ from verifier.data.io.outputs import check_not_input
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source, choose_split, open_splits
 from verifier.data.io.writers import check_output_path, write_rows
-from verifier.data.rows.layouts import COLLECTED, Group, read_group
+from verifier.data.rows.layouts import COLLECTED, Group, read_group, read_prompt_group
 from verifier.inference.base import Extras, Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, load_on_every_rank
+from verifier.models.io.trained_prompts import read_trained_prompts
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
 from verifier.runtime.journal import Journal, open_journal
@@ -44,13 +45,17 @@ class Job:
     encoder: Encoder
     engine: Engine
     extras: Extras
+    left_out: frozenset[int] = frozenset()
+    """Problems."""
 
     def chunks(self) -> Iterator[list[Entry]]:
         chunk: list[Entry] = []
         count = size = 0
         for place, row in self.source.rows(self.columns):
             with located(place):
-                group = read_group(row, self.columns)
+                group = (read_prompt_group if self.extras.prompts_only else read_group)(row, self.columns)
+            if group.problem in self.left_out:
+                continue
             chunk.append(Entry(place, row, group))
             count, size = count + max(1, len(group.completions)), size + group.size
             if count >= _CHUNK_ROLL_OUTS or size >= _CHUNK_SIZE[self.engine.device.type]:
@@ -58,6 +63,18 @@ class Job:
                 chunk, count, size = [], 0, 0
         if chunk:
             yield chunk
+
+    def trained_problems(self) -> tuple[frozenset[int], int]:
+        """Those that the model was trained on, and the number of all. Trials of two tasks can begin alike by chance,
+        so a problem counts if most of its rows have a prompt that was trained on.
+        """
+        prompts = read_trained_prompts(self.engine.folder) if self.engine.folder else set()
+        lead: Counter[int] = Counter()
+        for chunk in self.chunks() if prompts else ():
+            for _, _, group in chunk:
+                if group.problem:
+                    lead[group.problem] += 1 if group.prompt in prompts else -1
+        return frozenset(problem for problem, count in lead.items() if count > 0), len(lead)
 
     def encode(self, chunk: list[Entry]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
@@ -80,6 +97,8 @@ class Job:
     def _added(self, entry: Entry, encoded: list[Example | None], scores: list[Score | None]) -> dict[str, list[Any]]:
         """One row's new columns, with a cell for each of its roll-outs."""
         added: dict[str, list[Any]] = {"value": [score and score.value for score in scores]}
+        if self.extras.prompts_only:
+            return {"prompt_value": added["value"]}
         if self.columns.steps:
             steps = [len(transcript.step_ends) for transcript in entry.group.transcripts]
             added["step_values"] = list(map(_step_values, scores, steps))
@@ -102,7 +121,7 @@ class Job:
         """Count the rows, and read this rank's share: a bad one should show now, and not after hours of scoring."""
         rows, formats = 0, set()
         for number, chunk in enumerate(self.chunks()):
-            if number == 0:
+            if number == 0 and not self.extras.prompts_only:
                 _warn_about(chunk[0], self.columns)
             if journal.is_mine(number) and number not in journal:
                 self.encode(chunk)
@@ -137,7 +156,7 @@ class Job:
                 part = journal.read(number)
                 counts.update(part["counts"])
                 for entry, added in zip(chunk, part["rows"], strict=True):
-                    stale = SCORE_COLUMNS if "value" in entry.row else ()
+                    stale = SCORE_COLUMNS if "value" in entry.row and "value" in added else ()
                     yield {name: cell for name, cell in entry.row.items() if name not in stale} | added
 
         if self.source.stamp != stamp:
@@ -146,7 +165,12 @@ class Job:
         write_rows(
             output,
             rows,
-            [field for schema in self.source.schemas for field in schema if field.name not in SCORE_COLUMNS],
+            [
+                field
+                for schema in self.source.schemas
+                for field in schema
+                if field.name not in (*SCORE_COLUMNS, "prompt_value")
+            ],
         )
         log.info(f"Wrote {output}: {counts.total():,} roll-outs")
         for fate in ("truncated", "skipped"):
@@ -162,24 +186,34 @@ def score_file(
     output: Path,
     columns: Columns,
     config: ScorerConfig,
-    token_values: bool,
+    extras: Extras,
     ranks: Ranks,
-    token_offsets: bool = False,
-    turns: bool = False,
-) -> None:
+    skip_trained: bool = False,
+) -> str | None:
+    """Returns what a reader of the output should know about problems that the model was trained on."""
     check_output_path(output)
     check_not_input(data_path, output, in_place=True)
     source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
     encoder, engine = load_on_every_rank(model_path, config, ranks)
-    extras = Extras(token_values, token_offsets, columns.steps, turns)
+    encoder.check(extras)
     if warning := encoder.warning(extras):
         log.warning("%s", warning)
     job, stamp = Job(source, columns, encoder, engine, extras), source.stamp
+    trained, problems = job.trained_problems()
+    note = f"{len(trained):,} of the {problems:,} problems were trained on" if trained else None
+    if note and skip_trained:
+        if len(trained) == problems:
+            raise UserError(f"{note}, so --skip-trained leaves none")
+        job, note = replace(job, left_out=trained), f"{note}, and are left out"
+    elif note:
+        note += ", which flatters the model. `evaluate --model-path ... --skip-trained` leaves them out"
+    if note:
+        log.warning("%s", note)
     identity = [
         [CACHE_VERSION, stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
         [encoder.max_length, encoder.overlong, encoder.truncation, engine.model.compute_dtype, ranks.device.type],
-        [*extras, repr(encoder.record)],
+        [*extras, repr(encoder.record), skip_trained],
     ]
     log.info("Scoring %s", source.name)
     with open_journal(output, identity, ranks) as journal:
@@ -187,6 +221,7 @@ def score_file(
         job.work(journal, total)
         ranks.wait_for_all()
         ranks.on_first(lambda: job.write(journal, output, stamp))
+    return note
 
 
 def _step_values(score: Score | None, steps: int) -> list[float | None] | None:

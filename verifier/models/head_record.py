@@ -25,6 +25,8 @@ class HeadRecord:
     """logit: the value is the output's sigmoid or softmax. value: it is the output itself, clamped to [0, 1]."""
     max_length: int | None = None
     truncation: Truncation = "end"
+    prompt_value: bool = False
+    """A prompt's last token was trained too."""
 
     def warning(self, use: str, at_steps: bool = False) -> str | None:
         """For a `use` that reads inside a roll-out: what to tell the user, if those tokens were not trained."""

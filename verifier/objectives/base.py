@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.data.batching.sampler import Index, Sampler
+from verifier.data.batching.sampler import Batches, Index, Sampler
 from verifier.data.example import Example
 from verifier.models.head_record import Scale
 
@@ -66,13 +66,6 @@ class Output:
     def logits(self) -> Tensor:
         """[tokens, labels], in fp32."""
         return self._head(self.hidden)
-
-
-class Batches(Protocol):
-    steps_per_epoch: float
-
-    def batch(self, step: int) -> np.ndarray:
-        """The items of `step`, as places in the index: [items], or [items, item_size]. It must keep no state."""
 
 
 class Objective(ABC):

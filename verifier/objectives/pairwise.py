@@ -6,11 +6,11 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from verifier.data.batching.sampler import Index, Sampler
+from verifier.data.batching.sampler import Batches, Index, Sampler
 from verifier.data.example import Example
 from verifier.data.labels import CORRECT
 from verifier.models.values import log_odds
-from verifier.objectives.base import Batches, Objective, Output, Targets
+from verifier.objectives.base import Objective, Output, Targets
 from verifier.runtime.errors import UserError
 
 

@@ -211,7 +211,7 @@ def make_app(service: Service) -> FastAPI:
     async def score(request: Request) -> ScoreResponse:
         """Each completion's value at its last token, and on request at every token, step or turn."""
         async with service.admitted(request, ScoreRequest) as (body, size):
-            extras = Extras(body.token_values, body.offsets, body.steps, body.turns)
+            extras = Extras(body.token_values, body.offsets, body.steps, body.turns, body.prompts_only)
             scores = await service.score(body.transcripts, len(body.prompts), size, extras)
             wanted = {
                 "probabilities": True,

@@ -21,12 +21,13 @@ class ScoreRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     prompts: _List[Item] = Field(description="Each is text, messages or token ids.")
-    completions: _List[Item | _List[str]] = Field(description="One for each prompt.")
+    completions: _List[Item | _List[str]] | None = Field(None, description="One for each prompt.")
     finished: bool | _List[bool] = Field(True, description="Whether a text completion has ended.")
     token_values: bool = Field(False, description="Also return a value for each completion token.")
     offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")
     steps: bool = Field(False, description="Each completion is a list of steps. Also return a value for each step.")
     turns: bool = Field(False, description="Also return a value for each reply of the policy.")
+    prompts_only: bool = Field(False, description="Return each prompt's value. It takes no completions.")
     tools: _Schemas | _List[_Schemas | None] | None = Field(
         default=None, description="JSON schemas, for all or for each."
     )
@@ -35,9 +36,13 @@ class ScoreRequest(BaseModel):
     )
 
     def transcripts(self) -> list[Transcript]:
+        if self.prompts_only and (self.completions or self.token_values or self.offsets or self.steps or self.turns):
+            raise UserError("prompts_only takes no completions, and gives no values inside one")
+        if not self.prompts_only and self.completions is None:
+            raise UserError("completions: give one for each prompt, or set prompts_only")
         return as_transcripts(
             self.prompts,
-            self.completions,
+            None if self.prompts_only else self.completions,
             self.finished,
             tools=self.tools,
             chat_template_kwargs=self.chat_template_kwargs,

@@ -48,6 +48,8 @@ class TrainerConfig:
     """Train on pairs of a correct and a failed roll-out, read at their last tokens (Bradley-Terry)."""
     objective: str | None = None
     """A loss of your own, as module:name or path/to/file.py:name."""
+    prompt_value: bool = False
+    """Also train the value of a prompt, before any token of a reply: for choosing prompts, or for a PPO critic."""
     lm_loss_weight: float = 0.0
     """Add this much of a next-token loss on the roll-outs' tokens."""
     lm_head_path: str | None = None
@@ -138,6 +140,8 @@ class TrainConfig(TrainerConfig, Columns):
 
     data_path: str = "VGS-AI/OpenR1-VM"
     """A hub name, a save_to_disk folder, or a file, folder or pattern of files."""
+    data_weights: tuple[float, ...] = ()
+    """For each path of --data-path, its fraction of every batch, on any scale. By default they count by their size."""
     validation_data_path: str | None = None
     """The validation set. By default the data's validation split, else whole problems held out."""
     dataset_name: str | None = None
@@ -193,6 +197,8 @@ class TrainConfig(TrainerConfig, Columns):
         check_at_least(self, 1, "dry_run_ranks", "dry_run_gpu_gib", "dry_run_gpu_tflops")
         if self.eval_every > 0:
             check_at_least(self, 1, "eval_size")
+        if self.data_weights and not (min(self.data_weights) >= 0 and 0 < sum(self.data_weights) < math.inf):
+            raise UserError("--data-weights must be finite, none negative, and one above 0")
         if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
             raise UserError("--num-epochs must be above 0")
         if self.best_by.removeprefix("val/") not in (choices := LOWER_IS_BETTER + HIGHER_IS_BETTER):

@@ -6,9 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.rules import DataRules
 from verifier.data.example import Example
-from verifier.data.io.sources import choose_split, open_splits
+from verifier.data.io.sources import choose_split, open_splits, paths_in
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, success
 from verifier.data.rows.layouts import read_group
 from verifier.evaluation.metrics import by_problem
@@ -34,39 +35,58 @@ def dry_run(config: TrainConfig) -> None:
 
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
-    row = next(choose_split(open_splits(config.data_path), "train").rows(config))[1]
-    keys = config.content_keys(row) | {role: config.find(role, row) for role in ("label", "mask", "tools", "problem")}
-    columns = ", ".join(f"{role} in {key!r}" for role, key in keys.items() if key)
-    log.info(f"Layout: {read_group(row, config).layout}, with {columns}")
+    paths = paths_in(config.data_path) if config.data_weights else [config.data_path]
+    for path in paths:
+        row = next(choose_split(open_splits(path), "train").rows(config))[1]
+        keys = config.content_keys(row) | {
+            role: config.find(role, row) for role in ("label", "mask", "tools", "problem")
+        }
+        columns = ", ".join(f"{role} in {key!r}" for role, key in keys.items() if key)
+        log.info(f"Layout{f' of {path}' if paths[1:] else ''}: {read_group(row, config).layout}, with {columns}")
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]
     show_table("Data", ["", *sets], [[name, *(column[name] for column in facts)] for name in facts[0]])
-    skipped = len(inputs.train.index["label"]) - sum(len(x) for x in sets.values() if x.table is inputs.train.table)
-    log.info(f"{skipped:,} roll-outs of the training data are skipped, as they have no token to learn from.")
+    log.info(
+        f"{inputs.train.skipped:,} roll-outs of the training data are skipped, as they have no token to learn from."
+    )
+    if isinstance(inputs.sampler, MixedSampler):
+        weights, epochs = config.data_weights, inputs.sampler.epochs(config.num_steps)
+        rows = [
+            [
+                number,
+                paths[number],
+                len(data.problems),
+                len(data),
+                f"{weights[number] / sum(weights):.0%}",
+                epochs[number],
+            ]
+            for number, data in enumerate(inputs.train.by_source())
+        ]
+        show_table("Sources", ["source", "path", "problems", "roll-outs", "of a batch", "times seen"], rows)
 
 
 def _describe(data: RollOuts) -> dict[str, object]:
     problems, labels = data.sampler_index.problems, data.sampler_index.labels
     lengths, starts = (data.index[name][data.selected] for name in ("length", "start"))
-    correct = success(labels) >= 0.5
+    targets = success(labels)
 
     def spread(counts: np.ndarray) -> str:
         return f"{counts.min():,} / {round(np.median(counts)):,} / {counts.max():,}"
 
-    def share(which: np.ndarray) -> str:
+    def count(which: np.ndarray) -> str:
         return f"{which.sum():,} ({which.mean():.0%})"
 
     return {
         "problems": len(data.problems),
-        "problems with both outcomes": sum(0 < correct[own].sum() < len(own) for own in by_problem(problems)),
+        "problems with both outcomes": sum(int(np.ptp(targets[own]) > 0) for own in by_problem(problems)),
         "roll-outs": len(data),
-        "correct": share(labels == CORRECT),
-        "incorrect": share(labels == INCORRECT),
-        "unfinished": share(labels == UNFINISHED),
-        "with a fraction as the label": share(labels % 1 != 0),
+        "correct": count(labels == CORRECT),
+        "incorrect": count(labels == INCORRECT),
+        "unfinished": count(labels == UNFINISHED),
+        "with a fraction as the label": count(labels % 1 != 0),
         "roll-in tokens: min / median / max": spread(starts),
         "roll-out tokens": spread(lengths - starts),
-        f"truncated to {data.max_length:,} tokens": share(lengths > data.max_length),
+        f"truncated to {data.max_length:,} tokens": count(lengths > data.max_length),
     }
 
 

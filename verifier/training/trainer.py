@@ -17,7 +17,7 @@ from torch import Tensor
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
 from verifier.data.batching.token_table import token_table_of
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.transcript import Finished, Items, Transcript, as_transcripts
+from verifier.data.transcript import Finished, Items, Transcript, as_list, as_transcripts
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, default_device, for_inference
 from verifier.inference.scorer import Scorer
@@ -25,7 +25,6 @@ from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
-from verifier.objectives.next_token import NextToken
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
@@ -33,7 +32,7 @@ from verifier.training.config import TrainerConfig
 from verifier.training.model_folder import model_card, save_new_folder, write_model_folder
 from verifier.training.step.collate import Batch, Collator, idle_batch
 from verifier.training.step.lora import merged
-from verifier.training.step.losses import LossModel, choose_objective
+from verifier.training.step.losses import LossModel, choose_objective, step_losses
 from verifier.training.step.memory import Hardware, check_weights_fit, estimate_memory
 from verifier.training.step.model_setup import (
     check_context_parallel,
@@ -67,12 +66,13 @@ class Trainer:
         check_context_parallel(model.backbone, config.context_parallel)  # The start-up probe may have left the tree.
         ranks = ranks.meshed(config.context_parallel)
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
-        self.objectives = [objective, NextToken(model)] if config.lm_loss_weight else [objective]
         self.steps_taken = 0
         self._lock = threading.Lock()
         self._record = head_record(config, model.head_design, objective, stepwise)
         if model.record.tokens == "none":  # A trained head keeps its own until the first update.
             model.record = self._record
+        self._losses = step_losses(objective, model, self._record.scale, prompt_format, config)
+        self.objectives = [loss.objective for loss in self._losses]
         model.set_precision(config.precision, ranks.device, config.attention_kernel, backward=True)
         hardware = Hardware.of(ranks, model.compute_dtype)
         self.memory = estimate_memory(model, config, hardware)
@@ -185,7 +185,8 @@ class Trainer:
                 counts = batch.micro_batches[0].tree.to_device(np.sum([(0, 0), *counted], axis=0))
                 counts = counts * (self.ranks.context.rank == 0)
                 *sums, tokens, unshared = self.ranks.sum(torch.cat([losses, counts])).tolist()  # waits for the device
-                metrics = dict(zip(["train/loss", "train/lm_loss"], sums, strict=False)) | {"train/norm": float(norm)}
+                metrics = {loss.metric: total for loss, total in zip(self._losses, sums, strict=True)}
+                metrics["train/norm"] = float(norm)
                 rate = learning_rate(step, self.config)
                 if math.isfinite(sum(metrics.values())):
                     self.optimizer.update(rate)
@@ -218,7 +219,7 @@ class Trainer:
         config = self.config
         to_device = batch.micro_batches[0].tree.to_device
         per_item = to_device(np.array([objective.item_size / batch.size for objective in self.objectives]))
-        weights = to_device(np.array([1, config.lm_loss_weight][: len(self.objectives)], np.float64))
+        weights = to_device(np.array([loss.weight for loss in self._losses], np.float64))
         total, seed = torch.zeros_like(per_item), step_seed(config.seed, step, 0)
         for micro in batch.micro_batches:
             plan = self.memory.plan(micro.load(config.context_parallel))
@@ -240,7 +241,7 @@ class Trainer:
         return merged({name: weight.cpu() for name, weight in gathered if self.ranks.first})
 
     def _read(self, transcripts: list[Transcript], labels: Sequence[Any]) -> RollOuts:
-        if isinstance(labels, str) or len(labels) != len(transcripts):
+        if len(labels := as_list(labels, "labels")) != len(transcripts):
             raise UserError(f"there are {len(transcripts)} roll-outs, and labels must be a list of as many")
         labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
         soft_labels = self.model.num_labels == 1 and self.objectives[0].gives_probabilities

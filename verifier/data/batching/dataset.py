@@ -1,9 +1,9 @@
 """A data set's roll-outs: a small cached index in memory, over tokens that stay on disk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -38,15 +38,31 @@ INDEX = np.dtype(
 _SCHEMA = pa.schema([(name, pa.from_numpy_dtype(INDEX[name])) for name in INDEX.names or ()])
 
 
+class Rows(Protocol):
+    """Where the tokens are: a `TokenTable`, or several."""
+
+    @property
+    def has_step_labels(self) -> bool: ...
+
+    @property
+    def place(self) -> Callable[[int], str]: ...
+
+    def example(self, row: int, slot: int, label: float, problem: int = 0) -> Example: ...
+
+
 @dataclass(frozen=True, eq=False)
 class RollOuts:
     """A selection of a table's roll-outs. A roll-out is named by its place in `index`."""
 
-    table: TokenTable
+    table: Rows
     index: dict[str, np.ndarray]
     selected: np.ndarray
     max_length: int
     truncation: Truncation = "end"
+    skipped: int = 0
+    """How many of the table's have no token to learn from."""
+    source_sizes: tuple[int, ...] = ()
+    """In a mixture, how many of the selected are of each source."""
 
     def __len__(self) -> int:
         return len(self.selected)
@@ -86,11 +102,18 @@ class RollOuts:
         row, slot, label, problem = (self.index[name][roll_out].item() for name in ("row", "slot", "label", "problem"))
         return self.table.example(row, slot, label, problem).cut(self.max_length, self.truncation)
 
+    def by_source(self) -> list["RollOuts"]:
+        """A mixture's sources, or else the one."""
+        parts = np.split(self.selected, np.cumsum(self.source_sizes[:-1], dtype=int))
+        return [replace(self, selected=selected, source_sizes=()) for selected in parts]
+
+    def only(self, problems: np.ndarray) -> "RollOuts":
+        return replace(self, selected=self.selected[np.isin(self.index["problem"][self.selected], problems)])
+
     def split(self, count: int) -> tuple["RollOuts", "RollOuts"]:
         """`count` whole problems, and the rest. They are the same for every seed, so that runs compare."""
         chosen = np.random.RandomState(0).permutation(self.problems)[:count]
-        inside = np.isin(self.index["problem"][self.selected], chosen)
-        return replace(self, selected=self.selected[inside]), replace(self, selected=self.selected[~inside])
+        return self.only(chosen), self.only(np.setdiff1d(self.problems, chosen))
 
 
 def load_roll_outs(
@@ -135,7 +158,7 @@ def load_roll_outs(
     for note, which in notes.items():
         if which.any():
             log.warning("%s: %d of %d roll-outs %s", name, which.sum(), len(which), note)
-    return RollOuts(table, index, np.flatnonzero(usable), max_length, truncation)
+    return RollOuts(table, index, np.flatnonzero(usable), max_length, truncation, skipped=int((~usable).sum()))
 
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:

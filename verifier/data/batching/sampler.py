@@ -4,7 +4,7 @@ It uses numpy's legacy generator, the one whose stream is promised never to chan
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,13 @@ class Index(NamedTuple):
     """Equal for roll-outs that may be compared: those of a problem, or the two of a given pair."""
     in_pair: np.ndarray
     """It is a row's `chosen` or `rejected`."""
+
+
+class Batches(Protocol):
+    steps_per_epoch: float
+
+    def batch(self, step: int) -> np.ndarray:
+        """The items of `step`, as places in the index: [items], or [items, item_size]. It must keep no state."""
 
 
 class Sampler:

@@ -94,10 +94,12 @@ class TokenTable:
             spans = tuple(
                 Span(int(start), int(stop), x) for start, stop, x in stored.to_numpy().reshape(-1, 3).tolist()
             )
-            return Example(ids, len(roll_in), spans, problem, stepwise=self.columns["stepwise"][row][slot].as_py())
+            return Example(
+                ids, len(roll_in), spans, problem, label, stepwise=self.columns["stepwise"][row][slot].as_py()
+            )
         if (mask := cell("masks")) is not None:
             spans = spans_of(as_mask(mask.to_numpy(zero_copy_only=False), len(roll_out)), len(roll_in), label)
-            return Example(ids, len(roll_in), spans, problem)
+            return Example(ids, len(roll_in), spans, problem, label)
         return Example.of(ids, len(roll_in), label, problem)
 
 

@@ -93,7 +93,9 @@ def open_splits(name: str) -> dict[str, Source]:
     if path.is_file():
         return {"train": Source(name, (path,))}
     if "," in name and not path.exists():
-        return _joined(name, [open_splits(part.strip()) for part in name.split(",") if part.strip()])
+        if len(set(paths := paths_in(name))) < len(paths):
+            warn_once(f"{name} names a path twice, which gives it no more weight: `train --data-weights` does that")
+        return _joined(name, [open_splits(part) for part in paths])
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         import datasets  # which takes a second
 
@@ -113,6 +115,11 @@ def open_splits(name: str) -> dict[str, Source]:
         return _dataset_splits(name, datasets.load_dataset(name))
     except Exception as error:  # The hub client raises a dozen kinds.
         raise UserError(f"{name} is not a file or folder, nor a data set that the hub gives: {error}") from error
+
+
+def paths_in(name: str) -> list[str]:
+    """Commas stand between paths, unless the name is one that exists."""
+    return [name] if Path(name).expanduser().exists() else [part.strip() for part in name.split(",") if part.strip()]
 
 
 def choose_split(splits: dict[str, Source], *preferred: str) -> Source:

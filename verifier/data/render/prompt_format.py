@@ -133,6 +133,11 @@ class PromptFormat:
     def end_of_turn_id(self) -> int | None:
         return self._backend.token_to_id(self.end_of_turn)
 
+    @cached_property
+    def generation_prompt_ids(self) -> np.ndarray:
+        """With which a rendered prompt ends."""
+        return self.tokenize([_turns(self, self._run_options, "[]").generation_prompt])[0]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 

@@ -60,11 +60,9 @@ class Turns:
         if not between.startswith(end):  # History has its own end token.
             end = token[0] if (token := self._added_tokens.match(between)) else ""
 
-        if more and not between.endswith(
-            self._generation_prompt
-        ):  # History may hold one that the policy was not given.
+        if more and not between.endswith(self.generation_prompt):  # History may hold one that the policy was not given.
             replied = self._render([bare, *answers, {"role": "assistant", "content": _CONTENT}], reply=False)
-            between += self._generation_prompt * replied.startswith(history + self._generation_prompt)
+            between += self.generation_prompt * replied.startswith(history + self.generation_prompt)
 
         frame = self._frame(message)[0]
         earlier = history[len(self._opening) : stop]
@@ -92,7 +90,7 @@ class Turns:
     @cached_property
     def reply_header(self) -> str:
         """What stands before each reply: the generation prompt, less any reasoning that it opens."""
-        return re.split(f"{OPENS}|{CLOSES}", self._generation_prompt)[0].lstrip()
+        return re.split(f"{OPENS}|{CLOSES}", self.generation_prompt)[0].lstrip()
 
     def _render(self, messages: Messages, reply: bool) -> str:
         return self._template.render([*self._start, *messages], reply).partition(_QUESTION)[2]
@@ -103,7 +101,7 @@ class Turns:
         return self._render([], reply=True)
 
     @cached_property
-    def _generation_prompt(self) -> str:
+    def generation_prompt(self) -> str:
         return self._opening[_shared(self._opening, self._render([], reply=False)) :] or self._opening
 
     @cached_property
@@ -146,7 +144,7 @@ class Turns:
         parts = _MARKS.split(frame)  # the template's text at even places, and marks at odd ones
         if len(set(parts[1::2])) < len(parts[1::2]):
             raise UserError("the chat template repeats a part of this reply: give the roll-out as text or as token ids")
-        begun = "" if context.endswith(self._generation_prompt) else context.rpartition(self._generation_prompt)[2]
+        begun = "" if context.endswith(self.generation_prompt) else context.rpartition(self.generation_prompt)[2]
         if reasoning:
             if re.search(rf"(?:{CLOSES})\s*\Z", context[-64:]):
                 raise UserError(

@@ -13,7 +13,7 @@ from verifier.data.io.csv_file import spelt
 from verifier.data.io.readers import Row
 from verifier.data.labels import CORRECT, INCORRECT, LabelScale, as_label, outcome_of_steps
 from verifier.data.limits import text_size
-from verifier.data.rows.chats import looks_like_chat, parsed_chat, split_chat, tools_in, with_system
+from verifier.data.rows.chats import looks_like_chat, parsed_chat, prompt_of_chat, split_chat, tools_in, with_system
 from verifier.data.rows.dialects.message import refuse_media
 from verifier.data.rows.hints import find_content, find_label
 from verifier.data.rows.messages import Content, as_content
@@ -73,10 +73,9 @@ def read_group(row: Row, columns: Columns) -> Group:
         prompts, flat, shared_prompt = [prompt] * 2, False, True
     elif "messages" in keys:
         cells["messages"] = without_padding(parsed_chat(cells["messages"]))
-        system = without_padding(row[key]) if (key := columns.find("system", row)) else None
         with located(f"column {keys['messages']!r}"):
             asked, completion = split_chat(cells["messages"])
-        prompts, completions, flat, shared_prompt = [with_system(asked, system)], [completion], True, True
+        prompts, completions, flat, shared_prompt = [_with_row_system(asked, row, columns)], [completion], True, True
     else:
         completions, flat = _read_completions(row, keys["completion"], columns)
         prompts, shared_prompt = _read_prompts(row, keys["prompt"], len(completions))
@@ -99,6 +98,32 @@ def read_group(row: Row, columns: Columns) -> Group:
             transcripts = [item.as_steps() for item in transcripts]
             transcripts = [item._replace(completion=as_content(item.completion)) for item in transcripts]
     return Group(transcripts, flat, shared_prompt, *identify(row, prompts, columns), pair)
+
+
+def read_prompt(row: Row, columns: Columns) -> Transcript:
+    """A row's prompt alone, with an empty completion."""
+    refuse_media(row)
+    key = None if columns.prompt_key else columns.find("question", row)
+    if columns.messages_key or (not key and not columns.prompt_key and columns.find("messages", row)):
+        cell = without_padding(parsed_chat(row[columns.require("messages", row)]))
+        prompt = _with_row_system(prompt_of_chat(cell), row, columns)
+    else:
+        prompt = cell = row[key or columns.require("prompt", row)]
+    tools = template_option(row, columns, "tools", list) or without_padding(tools_in(cell))
+    return Transcript(
+        prompt, [], False, tools=tools, template_kwargs=template_option(row, columns, "template_kwargs", dict)
+    )
+
+
+def read_prompt_group(row: Row, columns: Columns) -> Group:
+    asked = read_prompt(row, columns)
+    asked = asked._replace(prompt=as_content(asked.prompt))
+    return Group([asked], True, True, *identify(row, [asked.prompt], columns))
+
+
+def _with_row_system(messages: list[Any], row: Row, columns: Columns) -> list[Any]:
+    key = columns.find("system", row)
+    return with_system(messages, without_padding(row[key])) if key else messages
 
 
 def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:

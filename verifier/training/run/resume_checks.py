@@ -10,6 +10,7 @@ from verifier.training.run.checkpoints import RunState
 FIXED_SETTINGS = (
     "seed",
     "total_batch_size",
+    "data_weights",
     "small_group_size",
     "max_length",
     "truncation",
@@ -18,6 +19,7 @@ FIXED_SETTINGS = (
     "train_bt_model",
     "objective",
     "problem_key",
+    "prompt_value",
     "lm_loss_weight",
     "freeze_layers",
     "lora_rank",

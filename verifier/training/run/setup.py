@@ -8,12 +8,14 @@ from pathlib import Path
 import xxhash
 
 from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.rules import DataRules
+from verifier.data.batching.sampler import Batches
 from verifier.data.legacy import rules_of
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
-from verifier.objectives.base import Batches, Objective
+from verifier.objectives.base import Objective
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
@@ -21,7 +23,7 @@ from verifier.training.config import TrainConfig
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
 from verifier.training.run.resume_checks import check_changes
-from verifier.training.run.splits import load_splits
+from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
 from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
 from verifier.training.trainer import Trainer
@@ -47,12 +49,12 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
     objective = choose_objective(config, base)
     config = fill_defaults(config, base, objective)
     soft_labels = config.num_labels == 1 and objective.gives_probabilities
-    train, validation, prompt_format = load_splits(
-        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, rules
-    )
+    splitter = Splitter(config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, rules)
+    train, validation = splitter.load()
+    prompt_format = splitter.collected or splitter.prompt_format
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
         raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
-    sampler = objective.sampler(train.sampler_index, config.total_batch_size, config.small_group_size, config.seed)
+    sampler = _sampler(config, objective, train)
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
     fingerprints = {
@@ -62,6 +64,14 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
         "validation data": validation.fingerprint if validation else None,
     }
     return Inputs(config, base, objective, prompt_format, train, validation, sampler, fingerprints)
+
+
+def _sampler(config: TrainConfig, objective: Objective, train: RollOuts) -> Batches:
+    sizes = config.total_batch_size, config.small_group_size
+    if not config.data_weights:
+        return objective.sampler(train.sampler_index, *sizes, config.seed)
+    samplers = [objective.sampler(source.sampler_index, *sizes, config.seed) for source in train.by_source()]
+    return MixedSampler(samplers, train.source_sizes, config.data_weights)
 
 
 def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:

@@ -1,11 +1,14 @@
 """Which roll-outs a run trains on, and which it validates on."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
+from verifier.data.batching.mixing import mix
 from verifier.data.batching.rules import DataRules
-from verifier.data.batching.token_table import open_token_table
-from verifier.data.io.sources import Source, choose_split, open_splits
+from verifier.data.batching.token_table import TokenTable, open_token_table
+from verifier.data.io.sources import Source, choose_split, open_splits, paths_in
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.advice import advise
 from verifier.runtime.console import log
@@ -13,64 +16,104 @@ from verifier.runtime.errors import UserError, flag, located
 from verifier.training.config import TrainConfig
 
 
-def load_splits(
-    config: TrainConfig, prompt_format: PromptFormat | None, vocabulary: int, soft_labels: bool, rules: DataRules
-) -> tuple[RollOuts, RollOuts | None, PromptFormat | None]:
-    """The training set, the validation set, and the format that both are in."""
+@dataclass
+class Splitter:
+    config: TrainConfig
+    prompt_format: PromptFormat | None
+    vocabulary: int
+    soft_labels: bool
+    rules: DataRules
+    collected: PromptFormat | None = None
+    """The format in which `verifier collect` made the training data, if it did."""
 
-    def load(source: Source) -> RollOuts:
-        table = open_token_table(source, config, prompt_format, rules)
-        return load_roll_outs(table, source.name, config.max_length, vocabulary, soft_labels, config.truncation)
+    def load(self) -> tuple[RollOuts, RollOuts | None]:
+        """The training set and the validation set."""
+        config = self.config
+        if not config.data_weights:
+            return self._split(config.data_path, config.validation_data_path, config.eval_size)
+        paths = paths_in(config.data_path)
+        validation_paths = paths_in(config.validation_data_path) if config.validation_data_path else [""] * len(paths)
+        if len(config.data_weights) != len(paths) or len(validation_paths) != len(paths):
+            raise UserError(
+                f"--data-path has {len(paths)} paths, so --data-weights needs as many numbers, and "
+                "--validation-data-path, if it is given, as many paths"
+            )
+        sizes = [max(2, round(config.eval_size * x / sum(config.data_weights))) for x in config.data_weights]
+        trains, found = zip(*map(self._split, paths, validation_paths, sizes), strict=True)
+        validations = [validation for validation in found if validation]
+        trains = tuple(_apart(x, validations[:i] + validations[i + 1 :], paths[i]) for i, x in enumerate(trains))
+        return mix(trains), mix(validations) if validations else None
 
-    splits = open_splits(config.data_path)
-    train = load(source := choose_split(splits, "train"))
-    advise(source, config)
-    prompt_format = _format_of(train, prompt_format, config)
-    if config.data_num_response:
-        _check_group_sizes(train, config.data_num_response)
-    if config.eval_every <= 0:
-        return train, None, prompt_format
+    def _split(self, path: str, validation_path: str | None, eval_size: int) -> tuple[RollOuts, RollOuts | None]:
+        config, splits = self.config, open_splits(path)
+        train = self._load(source := choose_split(splits, "train"), training=True)
+        advise(source, config)
+        if config.data_num_response:
+            _check_group_sizes(train, config.data_num_response)
+        if config.eval_every <= 0:
+            return train, None
+        if validation_path:
+            validation = self._load(choose_split(open_splits(validation_path), "validation", "test"))
+        elif "validation" in splits and "train" in splits:
+            validation = self._load(splits["validation"])
+        else:
+            return _hold_out(train, eval_size, at_most_half=bool(config.data_weights))
+        if len(validation.problems) > eval_size:
+            log.info("Evaluating on %d of %d problems; --eval-size sets that", eval_size, len(validation.problems))
+        validation = validation.split(eval_size)[0]
+        _warn_of_overlap(train, validation)
+        return train, validation
 
-    if config.validation_data_path:
-        validation = load(choose_split(open_splits(config.validation_data_path), "validation", "test"))
-    elif "validation" in splits and "train" in splits:
-        validation = load(splits["validation"])
-    else:
-        return *_hold_out(train, config.eval_size), prompt_format
-    _format_of(validation, prompt_format, config)  # which checks its tokenizer
-    if len(validation.problems) > config.eval_size:
-        log.info("Evaluating on %d of %d problems; --eval-size sets that", config.eval_size, len(validation.problems))
-    validation = validation.split(config.eval_size)[0]
-    seen = [np.isin(validation.index[name], train.index[name]) for name in ("identity", "digest")]
-    if count := len(np.intersect1d(validation.index["problem"][seen[0] | seen[1]], validation.problems)):
-        total = len(validation.problems)
-        log.warning(
-            "%d of %d validation problems are in the training data too, which flatters the metrics", count, total
+    def _load(self, source: Source, training: bool = False) -> RollOuts:
+        config = self.config
+        table = open_token_table(source, config, self.prompt_format, self.rules)
+        data = load_roll_outs(
+            table, source.name, config.max_length, self.vocabulary, self.soft_labels, config.truncation
         )
-    return train, validation, prompt_format
+        if (collected := self._format_of(table)) and training:
+            if self.collected and self.collected.record != collected.record:
+                raise UserError(f"{source.name} was collected in another prompt format than the paths before it")
+            self.collected = collected
+        return data
+
+    def _format_of(self, table: TokenTable) -> PromptFormat | None:
+        """Collected ids were rendered in the policy's format, so that is the one that the checkpoint must record."""
+        found = [] if table.formats is None else table.formats.drop_null().unique().to_pylist()
+        if not found or not (given := self.prompt_format):
+            return None
+        if len(found) > 1:
+            raise UserError(
+                f"the data was collected with {len(found)} tokenizers or prompt formats, and a model has one"
+            )
+        with located(table.place(0)):
+            collected = given.as_collected(found[0])
+        for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs"):
+            if getattr(self.config, name) is not None and given.record.get(name) != collected.record.get(name):
+                raise UserError(f"{flag(name)} is not the one that the data was collected with")
+        if self.config.chat_template and given.template != collected.template:
+            raise UserError("--chat-template is not the one that the data was collected with")
+        return collected
 
 
-def _format_of(data: RollOuts, prompt_format: PromptFormat | None, config: TrainConfig) -> PromptFormat | None:
-    """Collected ids were rendered in the policy's format, so that is the one that the checkpoint must record."""
-    found = [] if data.table.formats is None else data.table.formats.drop_null().unique().to_pylist()
-    if not found or not prompt_format:
-        return prompt_format
-    if len(found) > 1:
-        raise UserError(f"the data was collected with {len(found)} tokenizers or prompt formats, and a model has one")
-    with located(data.table.place(0)):
-        collected = prompt_format.as_collected(found[0])
-    for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs"):
-        if getattr(config, name) is not None and prompt_format.record.get(name) != collected.record.get(name):
-            raise UserError(f"{flag(name)} is not the one that the data was collected with")
-    if config.chat_template and prompt_format.template != collected.template:
-        raise UserError("--chat-template is not the one that the data was collected with")
-    return collected
+def _apart(train: RollOuts, validations: list[RollOuts], path: str) -> RollOuts:
+    """Without the problems that another source validates on."""
+    held_out = [prompt for data in validations for prompt in data.index["prompt"][data.selected].tolist()]
+    shared = train.index["problem"][np.isin(train.index["prompt"], np.array(held_out, np.uint64))]
+    kept = train.only(np.setdiff1d(train.problems, shared))
+    if not len(kept):
+        raise UserError(f"every problem of {path} is one that another path validates on")
+    if len(kept) < len(train):
+        log.info(
+            "%s: %d roll-outs are left out, as another path validates on their problems", path, len(train) - len(kept)
+        )
+    return kept
 
 
-def _hold_out(data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:
+def _hold_out(data: RollOuts, wanted: int, at_most_half: bool) -> tuple[RollOuts, RollOuts]:
     total = len(data.problems)
     if total < 2:
         raise UserError("one problem is too few to hold any out: pass --validation-data-path, or --eval-every 0")
+    wanted = min(wanted, total // 2) if at_most_half else wanted
     count = wanted if wanted < total else total // 2
     if count < wanted:
         log.warning("--eval-size %d would leave none of the %d problems to train on: holding out half", wanted, total)
@@ -78,6 +121,15 @@ def _hold_out(data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:
         log.warning("--eval-size %d holds out most of the %d problems: lower it to train on more", wanted, total)
     validation, train = data.split(count)
     return train, validation
+
+
+def _warn_of_overlap(train: RollOuts, validation: RollOuts) -> None:
+    seen = [np.isin(validation.index[name], train.index[name]) for name in ("identity", "digest")]
+    if count := len(np.intersect1d(validation.index["problem"][seen[0] | seen[1]], validation.problems)):
+        total = len(validation.problems)
+        log.warning(
+            "%d of %d validation problems are in the training data too, which flatters the metrics", count, total
+        )
 
 
 def _check_group_sizes(data: RollOuts, expected: int) -> None:

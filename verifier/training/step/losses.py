@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.head_record import Scale
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel, dropout_mask
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
+from verifier.objectives.next_token import NextToken
+from verifier.objectives.prompt_value import WEIGHT as PROMPT_WEIGHT
+from verifier.objectives.prompt_value import PromptValue
 from verifier.objectives.regression import Regression
 from verifier.objectives.split_output import SplitOutput
 from verifier.runtime.errors import UserError
@@ -36,6 +41,25 @@ def choose_objective(config: TrainerConfig, base: Path) -> Objective:
     if not isinstance(objective, Objective):
         raise UserError(f"--objective {config.objective} is not a verifier.objectives.Objective")
     return objective
+
+
+class Loss(NamedTuple):
+    metric: str
+    objective: Objective
+    weight: float
+
+
+def step_losses(
+    objective: Objective, model: ValueModel, scale: Scale, prompt_format: PromptFormat | None, config: TrainerConfig
+) -> list[Loss]:
+    """The objective, and then the auxiliary losses that are on."""
+    losses = [Loss("train/loss", objective, 1)]
+    if config.lm_loss_weight:
+        losses.append(Loss("train/lm_loss", NextToken(model), config.lm_loss_weight))
+    if config.prompt_value:
+        ending = prompt_format.generation_prompt_ids if prompt_format else np.empty(0)
+        losses.append(Loss("train/prompt_loss", PromptValue(scale, ending), PROMPT_WEIGHT))
+    return losses
 
 
 class Term(NamedTuple):

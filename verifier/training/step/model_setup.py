@@ -75,8 +75,10 @@ def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwis
             f"the linear head's output will be read as the value itself. If {type(objective).__name__} takes it "
             'for a logit, give the class `output_is = "logit"`'
         )
+    if config.prompt_value and not objective.gives_probabilities:
+        raise UserError("--prompt-value needs values that estimate the labels, and a loss on pairs only ranks them")
     tokens: Tokens = "steps" if stepwise else _tokens_read(objective)
-    return HeadRecord(tokens, scale, config.max_length, config.truncation)
+    return HeadRecord(tokens, scale, config.max_length, config.truncation, config.prompt_value)
 
 
 def _tokens_read(objective: Objective) -> Tokens:

@@ -33,45 +33,75 @@ class Scored(NamedTuple):
 def validate(model: LossModel, collator: Collator, step: int, bucket_starts: Sequence[int]) -> dict[str, float]:
     """The `val/` metrics, on rank 0, which also prints them."""
     data, (objective,) = collator.data, collator.objectives
-    singles = objective.item_size == 1
+    collator = collator if objective.item_size == 1 else replace(collator, objectives=[])
     try:
-        parts = collator.ranks.gather(_score(model.eval(), collator if singles else replace(collator, objectives=[])))
+        gathered = [collator.ranks.gather(_score(model.eval(), replace(collator, data=x))) for x in data.by_source()]
     finally:
         model.train()
-    if not parts:
+    if not gathered[0]:
         return {}
+    calibrates = objective.gives_probabilities and model.model.record.scale == "logit"
+    whole = _metrics(objective, data, [part for parts in gathered for part in parts], bucket_starts, calibrates)
+    if not whole:
+        log.warning("step %d gives non-finite values on the validation set, so it has no metrics", step)
+        return {"val/n_rollouts": len(data)}
+    _show(step, whole)
+    found = whole.named("val")
+    if data.source_sizes:
+        sources = [_metrics(objective, *pair, bucket_starts) for pair in zip(data.by_source(), gathered, strict=True)]
+        _show_sources(sources)
+        for number, source in enumerate(sources):
+            found |= source.named(f"val/source/{number}") if source else {}
+    return found
+
+
+class _Metrics(NamedTuple):
+    overall: dict[str, float | None]
+    buckets: list[metrics.Bucket]
+    mixed_problems: int
+
+    def named(self, prefix: str) -> dict[str, float]:
+        found = dict(self.overall)
+        for bucket in self.buckets:
+            found |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
+        return {f"{prefix}/{name}": value for name, value in found.items() if value is not None}
+
+
+def _metrics(
+    objective: Objective,
+    data: RollOuts,
+    parts: list[tuple[list[Scored], float]],
+    bucket_starts: Sequence[int],
+    calibrates: bool = False,
+) -> _Metrics | None:
+    """From what `_score` gave on each rank. None if a value is not finite."""
     scored = sorted((item for part, _ in parts for item in part), key=lambda item: item.roll_out)
+    singles = objective.item_size == 1
     loss = sum(total for _, total in parts) / len(scored) if singles else _loss_by_problem(objective, data, scored)
     scores = [item.scores for item in scored]
     if not np.isfinite(loss or 0) or not all(np.isfinite(row).all() for row in scores):
-        log.warning("step %d gives non-finite values on the validation set, so it has no metrics", step)
-        return {"val/n_rollouts": len(scored)}
+        return None
 
-    targets, problems = success(data.sampler_index.labels), data.sampler_index.groups
-    last, outcomes = np.array([row[-1] for row in scores]), targets
-    within = metrics.aurocs_within(last, outcomes, problems)
+    targets = outcomes = success(data.sampler_index.labels)
+    last = np.array([row[-1] for row in scores])
+    within = metrics.aurocs_within(last, outcomes, data.sampler_index.groups)
     values = torch.from_numpy(last).double().sigmoid().numpy()
     if stepwise := any(item.step_labels is not None for item in scored):  # Each step then counts by its own label.
         labels = [
             np.full(len(x.scores), y) if x.step_labels is None else x.step_labels
-            for x, y in zip(scored, targets, strict=True)
+            for x, y in zip(scored, outcomes, strict=True)
         ]
         scores, targets = list(np.concatenate(scores)[:, None]), success(np.concatenate(labels))
-    calibrates = objective.gives_probabilities and model.model.record.scale == "logit"
-    figures = {
+    overall = {
         "loss": loss,
         "n_rollouts": len(scored),
         **metrics.summarize(np.concatenate(scores), np.repeat(targets, [len(row) for row in scores])),
         "auroc_last": metrics.auroc(last, outcomes),
-        "mse_ratio": metrics.mse_ratio(values, outcomes) if objective.gives_probabilities else None,
         "auroc_within": float(np.mean(within)) if within else None,
+        "mse_ratio": metrics.mse_ratio(values, outcomes) if objective.gives_probabilities else None,
         "temperature": metrics.fit_temperature(scores, targets) if calibrates else None,
     }
-    buckets = [] if stepwise else metrics.by_position(scores, targets, bucket_starts)
-    _show(step, figures, buckets, len(within))
-    for bucket in buckets:
-        figures |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
-    return {f"val/{name}": value for name, value in figures.items() if value is not None}
+    return _Metrics(overall, [] if stepwise else metrics.by_position(scores, targets, bucket_starts), len(within))
 
 
 def _score(model: LossModel, collator: Collator) -> tuple[list[Scored], float]:
@@ -113,16 +143,23 @@ def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored])
     return float(np.mean(means)) if means else None
 
 
-def _show(step: int, figures: dict[str, float | None], buckets: list[metrics.Bucket], mixed: int) -> None:
+def _show(step: int, found: _Metrics) -> None:
+    overall, buckets, mixed = found
     names = ("auroc", "accuracy", "brier", "calibration_error")
     rows = [[f"{b.start}-{b.stop}", b.tokens, *(b.figures[name] for name in names)] for b in buckets]
-    rows.append(["all tokens", None, *(figures.get(name) for name in names)])
-    rows.append(["last token", figures["n_rollouts"], figures["auroc_last"]])
-    rows.append([f"last, within {mixed} problems", None, figures["auroc_within"]])
-    loss = "" if figures["loss"] is None else f": loss {figures['loss']:.4f}"
+    rows.append(["all tokens", None, *(overall.get(name) for name in names)])
+    rows.append(["last token", overall["n_rollouts"], overall["auroc_last"]])
+    rows.append([f"last, within {mixed} problems", None, overall["auroc_within"]])
+    loss = "" if overall["loss"] is None else f": loss {overall['loss']:.4f}"
     header = ["position", "tokens", "AUROC", "accuracy", "Brier", "calibration"]
     show_table(f"Validation at step {step}{loss}", header, rows)
-    if (ratio := figures["mse_ratio"]) is not None and ratio >= 1:
+    if (ratio := overall["mse_ratio"]) is not None and ratio >= 1:
         log.warning(f"mse_ratio is {ratio:.2f}: as an audited reward, these values are no better than a constant")
     elif ratio is not None:
         log.info(f"mse_ratio is {ratio:.2f}, where 0 is a perfect verifier and 1 the best constant")
+
+
+def _show_sources(sources: list[_Metrics | None]) -> None:
+    names = ("n_rollouts", "loss", "auroc_last", "auroc_within", "mse_ratio")
+    rows = [[number, *(x.overall[name] for name in names)] for number, x in enumerate(sources) if x]
+    show_table("By source", ["source", "roll-outs", "loss", "AUROC", "within problems", "mse_ratio"], rows)
