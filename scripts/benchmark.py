@@ -15,7 +15,6 @@ from bench import workloads
 from bench.counts import count_work, time_start_up
 from bench.inference import race_reward_model, race_search, race_server
 from bench.loading import measure_loading
-from bench.long_context import measure_split, simulate_longest
 from bench.races import Track, race_scoring, race_training
 from bench.sampling import race_sampling
 from bench.saving import time_saves
@@ -118,10 +117,10 @@ def main(config: Config, scratch: Path) -> None:
             time_saves(scratch, 2 * config.rounds)
         elif name == "load":
             measure_loading(scratch)
-        elif name == "longest":
-            simulate_longest(scratch)
-        elif name == "split":
-            measure_split(scratch)
+        elif name in ("longest", "split"):
+            from bench import long_context  # It needs private parts of torch, which no other workload should wait on.
+
+            (long_context.simulate_longest if name == "longest" else long_context.measure_split)(scratch)
         elif name == "sample":
             race_sampling(find_model(SMOLLM2))
         elif name == "serve":

@@ -45,11 +45,12 @@ def test_the_memory_model_is_within_15_percent_of_what_a_long_trace_allocates(tm
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128}
     folder, length = makers.save_lm(tmp_path / "lm", "qwen3", num_hidden_layers=8, **shape), 32768
     mask = (np.arange(length - 1) // 160 % 2).tolist()
-    row = {"roll_in_ids": [[6]], "roll_outs_ids": [[7] * (length - 1)], "roll_outs_mask": [mask], "labels": [1]}
+    replies = [[token] * (length - 1) for token in (7, 8)]  # two passes, so that one has gradients beside it
+    row = {"roll_in_ids": [[6]] * 2, "roll_outs_ids": replies, "roll_outs_mask": [mask] * 2, "labels": [1, 0]}
     data, before = load(makers.write_jsonl(tmp_path / "d.jsonl", [row]), length), torch.cuda.memory_allocated()
-    trainer = Trainer.from_pretrained(folder, max_length=length, activation_gib=0)
+    trainer = Trainer.from_pretrained(folder, max_length=length, micro_batch_tokens=length, activation_gib=0)
     trainer.memory = replace(trainer.memory, tight=0 if lean else math.inf)
-    batch = trainer.collator(data).batch(np.arange(1))
+    batch = trainer.collator(data).batch(np.arange(2))
     torch.cuda.reset_peak_memory_stats()
     assert all(math.isfinite(trainer.update(batch, 0)["train/norm"]) for _ in range(2))
     estimate = trainer.memory.peak(batch.micro_batches[0].load(1))

@@ -42,8 +42,9 @@ def simulate_longest(scratch: Path) -> None:
             config = TrainConfig(**write_job(Path(folder), model, 1024, **layout))
             length = plan_job(read_inputs(config, Path(config.model_path), DataRules())).longest_that_fits
             peaks = [tracked_peak(write_job(Path(folder), model, length, turns=n, **layout)) / 2**30 for n in (1, 100)]
-        rows.append([model, ", ".join(f"{name} {value}" for name, value in layout.items()), length, *peaks])
-    show_table("simulated GPUs of 80 GiB", ["", "", "longest roll-out", "tracked GiB", "with 100 turns"], rows)
+        name = f"{model}, LoRA" if config.lora_rank else model
+        rows.append([name, config.dry_run_ranks, config.context_parallel, length, *peaks])
+    show_table("simulated GPUs of 80 GiB", ["", "GPUs", "N", "longest", "tracked GiB", "with 100 turns"], rows)
 
 
 def measure_split(scratch: Path, length: int = 16384) -> None:

@@ -179,3 +179,12 @@ def test_bf16_and_lora_follow_fp32_and_frozen_experts_are_named(tmp_path, capsys
     assert fast.step(*batch)["train/loss"] == pytest.approx(exact.step(*batch)["train/loss"], rel=0.02)
     assert fast.scorer().score(*batch[:2]) == pytest.approx(exact.scorer().score(*batch[:2]), abs=0.02)
     assert ("LoRA does not reach the experts" in capsys.readouterr().out) == (family != "gemma4_text")
+
+
+def test_yarn_in_the_config_raises_the_position_limit_and_stays_on_the_tree(tmp_path):
+    path = makers.save_lm(tmp_path, "qwen3", max_position_embeddings=40) / "config.json"
+    assert backbone.position_limit(load_model(tmp_path, Head(3)).config) == 40
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_scaling": yarn}))
+    model = load_model(tmp_path, Head(3), max_length=128)
+    assert backbone.position_limit(model.config) == 128 and model.backbone.shares

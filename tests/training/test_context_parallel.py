@@ -96,7 +96,7 @@ def test_every_objective_trains_and_validates_as_in_one_process(lm, tmp_path):
         {"objective": LambdaReturns, "p_dropout": 0.3},
         {"objective": Smooth, "freeze_layers": 1},
         {"train_bt_model": True, "gradient_checkpointing": False},
-        {"head": "linear", "lm_loss_weight": 0.3},
+        {"head": "linear", "lm_loss_weight": 0.3, "prompt_value": True},
     ]
     data = makers.write_jsonl(tmp_path / "d.jsonl", makers.token_rows(0, 3, longest=60))
     Forked(2, check_against_one_process, lm, data, variants).succeed()
@@ -128,6 +128,7 @@ def test_the_next_token_loss_equals_a_plain_language_models(tmp_path, tied, shar
     Forked(4, test_next_token.check_gradients, folder, paths, sharding=sharding, context_parallel=4).succeed()
 
 
+@slow
 def test_a_run_may_resume_with_another_split(train, stopped, tmp_path):  # noqa: F811
     changes = {"max_lr": 1e-2, "lm_loss_weight": 0.1}
     stopped(2, 2, **changes, context_parallel=2)

@@ -32,5 +32,6 @@ def test_a_step_fits_80_gb_and_the_dry_run_is_within_15_percent(tmp_path, capsys
     flags = write_job(tmp_path, model, length, **layout)
     launch.command("train", **flags)
     estimate, tracked = number(capsys.readouterr().out, "memory for each rank, GiB"), tracked_peak(flags)
+    print(f"estimated {estimate} GiB, tracked {tracked / 2**30:.2f}")
     assert tracked < 0.9 * 80e9
     assert estimate == pytest.approx(tracked / 2**30, rel=0.15)

@@ -82,6 +82,11 @@ def test_a_job_that_does_not_fit_is_refused_with_flags_that_make_it_fit(tmp_path
         assert "the job fits" in capsys.readouterr().out
 
 
+def test_a_dry_run_shows_the_ends_of_a_trace_of_many_turns(tmp_path, capsys):
+    launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", 500, turns=100))
+    assert "]⟧\n[... 188 more stretches ...]\n[" in capsys.readouterr().out
+
+
 def test_the_longest_roll_out_that_fits_does_and_a_longer_one_does_not(tmp_path, capsys):
     launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", 40_000), dry_run_gpu_tflops=1)
     said = capsys.readouterr().out

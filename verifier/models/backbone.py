@@ -102,13 +102,14 @@ class Backbone:
     def kept_bytes(self, layer: Any, item: int) -> float:
         """What a layer keeps of one token for the backward pass, at `item` bytes a number.
 
-        It is counted for the plain families. For others it is a bound from the sizes of their matrices.
+        It is counted for the plain families. For others it follows from their matrices, and errs on the high side.
         """
         if self.plain:
             return self._plain_attention_bytes(layer, item) + self.mlp_bytes(layer, item)
         matrices = sum(sum(weight.shape) for weight in layer.parameters() if weight.ndim == 2)
         experts = self._experts_a_token * sum(sum(weight.shape[1:]) for weight in expert_weights(layer))
-        kept = 1.5 * item * matrices + 8 * experts + 16 * self.width
+        norms = sum("Norm" in type(part).__name__ for part in layer.modules())  # Each keeps two tensors in fp32.
+        kept = 1.5 * item * matrices + 8 * experts + 8 * self.width * max(2, norms)
         if net := getattr(layer, "linear_attn", None):  # in fp32: products within chunks, and each chunk's state
             keys, values = net.head_k_dim, net.head_v_dim
             kept += 4 * net.num_v_heads * (8 * 64 + 12 * (keys + values) + keys * values / 32)

@@ -146,7 +146,10 @@ class ValueModel(nn.Module):
 
 
 class NarrowLastLayer(nn.Module):
-    """The last layer's output only at the tokens that are read. The others just give their keys and values."""
+    """The last layer's output only at the tokens that are read. The others just give their keys and values.
+
+    Without `last_rows` it runs at every token.
+    """
 
     def __init__(self, layer: Any) -> None:
         super().__init__()

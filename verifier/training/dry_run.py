@@ -21,6 +21,7 @@ from verifier.training.planning.cost import show_cost
 from verifier.training.run.setup import Inputs, read_inputs
 
 _SHOWN = 600  # characters of each stretch of the example
+_AT_EACH_END = 6  # stretches
 
 
 def dry_run(config: TrainConfig) -> None:
@@ -97,13 +98,15 @@ def _show_example(inputs: Inputs) -> None:
     targets = unshared_targets(objective, examples)
     ids, count = examples[0].ids, int(targets.counts[0])
     in_loss = np.isin(np.arange(len(ids)), targets.read[:count])
-    text = ""
+    parts = []
     for start, stop in pairwise([0, *(np.flatnonzero(np.diff(in_loss)) + 1), len(ids)]):
         stretch = ids[start:stop].tolist()
         shown = inputs.prompt_format.decode(stretch) if inputs.prompt_format else str(stretch)
         if len(shown) > _SHOWN:
             shown = f"{shown[: _SHOWN // 2]} [...] {shown[-_SHOWN // 2 :]}"
-        text += f"⟦{shown}⟧" if in_loss[start] else shown
+        parts.append(f"⟦{shown}⟧" if in_loss[start] else shown)
+    if len(parts) > 2 * _AT_EACH_END:
+        parts[_AT_EACH_END:-_AT_EACH_END] = [f"\n[... {len(parts) - 2 * _AT_EACH_END} more stretches ...]\n"]
     place, label = data.table.place(int(data.index["row"][item[0]])), data.index["label"][item[0]]
     log.info(f"\n{place}, with label {label:g}. {count:,} of its {len(ids):,} tokens carry loss, ⟦marked so⟧:\n")
-    log.info(text)
+    log.info("".join(parts))

@@ -12,11 +12,11 @@ import torch
 from verifier.data.batching.load_balance import assign
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
-from verifier.objectives.next_token import NextToken
 from verifier.runtime.console import progress
 from verifier.training.config import TrainConfig
 from verifier.training.run.setup import Inputs
 from verifier.training.step.collate import collate
+from verifier.training.step.losses import step_losses
 from verifier.training.step.memory import Hardware, Load, Memory, estimate_memory
 
 MAX_ROLL_OUTS, MAX_TOKENS = 500_000, 10**9
@@ -101,12 +101,14 @@ class Job:
         work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (peak, len(items)))
         return self.model.training_flops(micro.tree.positions)
 
-    @property
+    @cached_property
     def _objectives(self) -> list[Objective]:
-        objective = self.inputs.objective
-        return [objective, NextToken(self.model)] if self.config.lm_loss_weight else [objective]
+        """Only the tokens that they read matter here, and not the head's scale."""
+        losses = step_losses(self.inputs.objective, self.model, "logit", self.inputs.prompt_format, self.config)
+        return [loss.objective for loss in losses]
 
     def _peak_of_one(self, length: int) -> float:
         together = self.inputs.objective.item_size
         tokens = math.ceil(together * length / self.config.context_parallel)
-        return self.memory.peak(Load(tokens, tokens * len(self._objectives), together * length, forked=together > 1))
+        reads = 2 * tokens if self.config.lm_loss_weight else tokens
+        return self.memory.peak(Load(tokens, reads, together * length, forked=together > 1))

@@ -116,8 +116,11 @@ class LossModel(nn.Module):
             item_losses(objective, output, targets.moved(tree.to_device)).sum().double()
             for (objective, targets), output in zip(terms, outputs, strict=False)
         ]
-        summed, nothing = torch.stack(losses) if losses else torch.zeros(0), torch.zeros(0)
-        return Result(summed, outputs[-2].hidden, outputs[-1].logits) if watched else Result(summed, nothing, nothing)
+        summed = torch.stack(losses) if losses else torch.zeros(0)
+        if not watched:
+            return Result(summed, torch.zeros(0), torch.zeros(0))
+        at_ends, at_each = outputs[len(terms) :]
+        return Result(summed, at_ends.hidden, at_each.logits)
 
 
 def item_losses(objective: Objective, output: Output, targets: Targets) -> Tensor:

@@ -104,11 +104,14 @@ class Memory:
         held = load.tokens * self.layers * token.stream / (2 if plan.bf16_inputs else 1)
         held += plan.attention * attention + plan.layers * rest
         chunk = 1 / CHUNKS if plan.chunked else 1
-        at_head = load.tokens * 2 * token.stream + load.reads * (2 * token.stream + chunk * token.head)
+        at_head = load.tokens * 2 * token.stream  # the last norm's
+        at_head += load.reads * (2 * token.stream + chunk * token.head)  # with the hidden states and their gradient
 
         layer = attention * (not plan.attention) + rest * (not plan.layers)  # recomputed, unless it is held
-        layer += load.tokens * (token.stream * (1 + plan.bf16_inputs) - token.mlp)  # with its output's gradient
-        in_mlp = load.tokens * (1.5 * chunk * token.mlp + 2 * token.stream * plan.chunked)
+        layer -= load.tokens * token.mlp  # which is freed before attention's turn
+        layer += load.tokens * token.stream * (1 + plan.bf16_inputs)  # its output's gradient, and its input in fp32
+        in_mlp = load.tokens * 1.5 * chunk * token.mlp  # with two wide gradients
+        in_mlp += load.tokens * 2 * token.stream * plan.chunked  # all chunks' inputs, and their gradients
         in_attention = load.keys * token.key_gradient
         return held + at_head, held + layer + max(in_mlp, in_attention)
 
@@ -129,16 +132,16 @@ def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware
 
     allowance = tight = float(_CPU_ALLOWANCE)
     if hardware.gpu_bytes is not None:
-        allowance, tight = (
-            _GPU_ALLOWANCE * (hardware.gpu_bytes - weights.most),
-            _GPU_TIGHT * hardware.gpu_bytes - weights.most,
-        )
+        allowance = _GPU_ALLOWANCE * (hardware.gpu_bytes - weights.most)
+        tight = _GPU_TIGHT * hardware.gpu_bytes - weights.most
     if config.activation_gib is not None:
         allowance = config.activation_gib * 2**30
 
     tokens = _CPU_TOKENS
     if hardware.gpu_bytes is not None:  # As many as fit, since only roll-outs in one micro-batch share their prefix.
-        kept = token.attention if config.gradient_checkpointing else token.layer if token.modelled else math.inf
+        kept = token.attention
+        if not config.gradient_checkpointing:
+            kept = token.layer if token.modelled else math.inf
         fitting = allowance / (layers * (token.stream + kept) + 4 * token.layer)  # with room for forks and the head
         tokens = config.context_parallel * int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], fitting)))
     budget = Budget(

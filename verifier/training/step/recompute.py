@@ -69,9 +69,8 @@ def in_chunks(function: Callable[[Tensor, slice], Tensor], x: Tensor) -> Tensor:
     """`function(x[..., rows, :], rows)` for each chunk of the tokens, which the backward pass recomputes in turn."""
     chunks = even_slices(x.shape[-2], CHUNKS)
     parts = x.split([rows.stop - rows.start for rows in chunks], dim=-2)
-    return torch.cat(
-        [checkpoint(function, *chunk, use_reentrant=False) for chunk in zip(parts, chunks, strict=True)], -2
-    )
+    outputs = [checkpoint(function, part, rows, use_reentrant=False) for part, rows in zip(parts, chunks, strict=True)]
+    return torch.cat(outputs, dim=-2)
 
 
 def _saved_in_bf16(shape: torch.Size) -> torch.autograd.graph.saved_tensors_hooks:
