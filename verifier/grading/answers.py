@@ -1,4 +1,4 @@
-"""Final answers, parsed and compared by math-verify. That can run for ever, so use `Workers` or pass a `limit`."""
+"""Final answers, parsed and compared by math-verify. That can run for ever, so call these through `Workers`."""
 
 import ast
 import logging
@@ -6,12 +6,14 @@ import math
 import re
 import reprlib
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from verifier.data.reasoning import after_reasoning
-from verifier.grading.replies import stated_answer
+from verifier.grading.notation import in_latex, with_formulas_marked
+from verifier.grading.replies import stated_answer, without_tool_use
 from verifier.runtime.errors import UserError
 
 TIME_LIMIT = 5
@@ -21,6 +23,9 @@ _TIMES_TEN = re.compile(r"(?<![\w.^/])(\d+\.\d+)\s*(?:\\times|\\cdot|\u00d7)\s*1
 _FULL_STOP = re.compile(r"(?<=\d)\.(?=[\s*]|\Z)(?!\s*[$\\])")
 _END_TOKEN = re.compile(r"<[^<>\s]{2,40}>\Z")
 _SENTENCE = re.compile(r"(?i)\banswer\b|(?<![\\a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}")
+_LETTERS = re.compile(r"[A-Z]{2}|(?![xyz]+\Z)[A-Za-z]{3}[A-Za-z ]*")
+_OPENING = re.compile(r"(?is)\A.*answer:(?=.*\banswer is\W*[\d\\])")
+_BASE = re.compile(r"\d[\dA-F]*\)?_\{?(?:\\text\{)?(\w+)")
 _FONT = r"(?:\\(?:text|math)[a-z]*\s*\{|[\s*$]|\\\()*"
 _ANSWER_IS = r"(?i:answer)(?:[\s*]+is|[\s*]*:):?"
 _AFTER_LETTER = r"[}*$]*(?:[ \t]*(?:\n|\Z)|\.(?!\w)|, [a-z]{3}| because| since|\\\))"
@@ -69,27 +74,29 @@ def gold(answer: Any) -> str:
     return text
 
 
-def is_correct(completion: str, answer: Any, opened: bool = False, limit: int | None = None) -> bool:
-    return same(gold(answer), _final(completion, opened), limit)
+def is_correct(completion: str, answer: Any, opened: bool = False) -> bool:
+    return same(gold(answer), _final(completion, opened))
 
 
 def extract(completion: str, opened: bool = False) -> str | None:
     """The final answer in the form that `same` reads: boxed alone, unless that would change math-verify's parse."""
     text = _final(completion, opened)
-    if not (found := _parse(text, None)):
+    if not (found := _parse(text)):
         return None
     alone = _boxed(str(found[-1]))
-    return alone if _parse(alone, None) == found else text
+    return alone if _parse(alone) == found else text
 
 
-def same(expected: str, answer: str, limit: int | None = None) -> bool:
+def same(expected: str, answer: str) -> bool:
     """An answer that math-verify cannot parse or compare is right only if it is written as the expected one is."""
     from math_verify import verify
 
-    wanted, found = _parse(expected, limit) or _parse(_boxed(expected), limit), _parse(answer, limit)
+    wanted, found = _parse(expected) or _parse(_boxed(expected)), _parse(answer)
+    if _differ_in_base(wanted, found):
+        return False
     zeros = _leading_zeros(wanted + found)
     digits = {"float_rounding": max(6, zeros + 4), "numeric_precision": max(15, zeros + 10)}
-    return verify(wanted, found, **digits, allow_set_relation_comp=True, timeout_seconds=limit)
+    return verify(wanted, found, **digits, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 def equal_to_earlier(answers: list[str]) -> list[int]:
@@ -103,7 +110,7 @@ def equal_to_earlier(answers: list[str]) -> list[int]:
 
 def _final(completion: str, opened: bool) -> str:
     text = _END_TOKEN.sub("", after_reasoning(completion, opened)).rstrip()
-    text = text.replace("\\boxed{}", "")  # an echo of the instructions
+    text = without_tool_use(text).replace("\\boxed{}", "")  # an echo of the instructions
     stated = stated_answer(text)
     return text if stated is None else _as_reply(stated)
 
@@ -122,26 +129,61 @@ def _boxed(formula: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str, limit: int | None) -> list[Any]:
+def _parse(text: str) -> list[Any]:
     """math-verify's readings of the answer in `text`: expressions, and the strings that they came from."""
-    from math_verify import LatexExtractionConfig, parse
-
-    def parse_box(text: str) -> list[Any]:  # A box that does not parse must not give way to a number elsewhere.
-        boxes = [LatexExtractionConfig(boxed_match_priority=0)]
-        return parse(text, boxes, extraction_mode="first_match", parsing_timeout=limit)
-
+    text = in_latex(text)
     last_box = text.rfind("\\boxed")
     choices = [match for match in _CHOICE.finditer(text) if last_box < 0 or match.start() == last_box]
     if choices and _is_one_choice(choice := choices[-1], text):
         value = (choice["value"] or "").strip().removeprefix("\\ ")
-        letter = parse_box(_boxed(choice["marked"] or choice["letter"]))
-        return letter + (parse_box(f"\\boxed{{{value.rstrip('.')}}}") if re.search(r"\d", value) else [])
+        letter = _parse_box(_boxed(choice["marked"] or choice["letter"]))
+        return letter + (_parse_box(f"\\boxed{{{value.rstrip('.')}}}") if re.search(r"\d", value) else [])
 
     # Written out in full, as math-verify reads 2e-5 with Euler's e, and multiplies 6.02 by 10^{23} inexactly.
     decimals = _E_NOTATION.sub(lambda number: format(Decimal(number[0]), "f"), _TIMES_TEN.sub(r"\1e\2", text))
     if last_box < 0:
-        return parse(_FULL_STOP.sub(",", decimals), parsing_timeout=limit)  # Or "7/9." would divide by a float.
-    return [found for reading in dict.fromkeys([decimals, text]) for found in parse_box(reading)]  # 2e-1 may be 2e - 1
+        return _parse_prose(decimals)
+    readings = dict.fromkeys([decimals, text])  # 2e-1 may be 2e - 1
+    return [found for reading in readings for found in _parse_box(reading)]
+
+
+def _parse_box(text: str) -> list[Any]:
+    """A box that does not parse must not give way to a number elsewhere."""
+    from math_verify import parse
+
+    return _keep_letter_order(parse(text, [_latex(0)], extraction_mode="first_match", parsing_timeout=None))
+
+
+def _parse_prose(text: str) -> list[Any]:
+    from math_verify import ExprExtractionConfig, parse
+
+    text = _OPENING.sub("", text)  # math-verify would prefer "Answer: 3 of..." to a later "The answer is 5".
+    text = _FULL_STOP.sub(",", with_formulas_marked(text))  # Or "7/9." would divide by a float.
+    return _keep_letter_order(parse(text, [_latex(50), ExprExtractionConfig()], parsing_timeout=None))
+
+
+@cache
+def _latex(box_priority: int) -> Any:
+    """math-verify's own removal of units is off, as it takes the t of 6t for one."""
+    from math_verify import LatexExtractionConfig
+
+    normalization = replace(LatexExtractionConfig().normalization_config, units=False)
+    return LatexExtractionConfig(boxed_match_priority=box_priority, normalization_config=normalization)
+
+
+def _keep_letter_order(readings: list[Any]) -> list[Any]:
+    """A word or a sequence such as BDAC is one symbol. As a product, it would equal its anagrams."""
+    from sympy import Symbol
+
+    if len(readings) == 2 and _LETTERS.fullmatch(readings[1]):
+        return [Symbol(readings[1].replace(" ", "").lower()), readings[1]]
+    return readings
+
+
+def _differ_in_base(wanted: list[Any], found: list[Any]) -> bool:
+    """math-verify drops the base of 212_3, which is right only where the other side names none."""
+    first, second = (_BASE.findall(str(readings[-1])) if readings else [] for readings in (wanted, found))
+    return bool(first and second) and sorted(first) != sorted(second)
 
 
 def _is_one_choice(choice: re.Match[str], text: str) -> bool:

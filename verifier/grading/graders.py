@@ -1,7 +1,6 @@
 """The graders that `--grader` names, called in this process."""
 
 import sys
-import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -19,18 +18,20 @@ _BUILT_IN = {"math": answers.gold, "exact": answers.gold_text}
 """With how each reads a gold answer."""
 
 
-def grade(completion: str, answer: Any, opened: bool = False, grader: str = "math", limited: bool = True) -> float:
+def grade(completion: str, answer: Any, opened: bool = False, grader: str = "math") -> float:
     """A finished reply's label. `opened`: the prompt began the reasoning, which `opens_reasoning` tells.
 
-    With `limited`, a parse or a comparison that takes math-verify too long is wrong. Its limit is a signal, which
-    only the main thread gets: from any other, use `Workers`.
+    This has no time limit: `Grader` gives it one.
     """
     if grader == "math":
-        limited = limited and threading.current_thread() is threading.main_thread()
-        return float(answers.is_correct(completion, answer, opened, answers.TIME_LIMIT if limited else None))
+        return float(answers.is_correct(completion, answer, opened))
     if grader == "exact":
         return float(after_reasoning(completion, opened) == answers.gold_text(answer))
     return as_label(_users_function(grader)(completion, answer))
+
+
+def is_built_in(grader: str) -> bool:
+    return grader in _BUILT_IN
 
 
 def check_gold(answer: Any, grader: str = "math") -> None:
@@ -40,7 +41,7 @@ def check_gold(answer: Any, grader: str = "math") -> None:
 
 def load_grader(grader: str) -> str:
     """Import the grader, and return its identity: its name, and for the user's own a hash of its source."""
-    if grader in _BUILT_IN:
+    if is_built_in(grader):
         return grader
     function, named = _users_function(grader), grader.rpartition(":")[0]
     modules = Path(named).stem if named.endswith(".py") else named, getattr(function, "__module__", "")
