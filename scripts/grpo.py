@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerState
 from transformers.trainer_utils import get_last_checkpoint
 
 from verifier.data.reasoning import opens_reasoning
-from verifier.grading.graders import check_gold, grade
+from verifier.grading.grader_pool import shared_grader
+from verifier.grading.graders import check_gold
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward  # first, as it says how to install TRL
 
 # isort: split
@@ -60,10 +61,13 @@ class Config:
 
 
 def accuracy_reward(tokenizer: Any) -> Any:
+    grader = shared_grader("math")
+
     def accuracy(prompts: list[Any], completion_ids: list[list[int]], answer: list[Any], **_: Any) -> list[float]:
         rendered = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
         replies = tokenizer.batch_decode(completion_ids)  # TRL's own texts may have lost the reasoning's tags.
-        return list(map(grade, replies, answer, map(opens_reasoning, rendered)))
+        labels = grader.grade(list(zip(replies, answer, strict=True)), list(map(opens_reasoning, rendered)))
+        return [float(label == 1) for label in labels]  # One that ran out of time is wrong.
 
     return accuracy
 
@@ -106,7 +110,7 @@ def main(config: Config) -> None:
     settings = GRPOConfig(
         output_dir=str(config.output_dir),
         reward_weights=[config.verifier_weight, config.answer_weight, config.format_weight],
-        scale_rewards="batch",  # By group would blow up the noise among close values, and undo the audit.
+        scale_rewards="none",  # Scaling would blow up the noise among close values, and undo the audit.
         max_steps=config.num_steps,
         learning_rate=config.lr,
         per_device_train_batch_size=config.batch_size,
@@ -130,7 +134,9 @@ def main(config: Config) -> None:
         report_to="none",
     )
     accuracy = accuracy_reward(tokenizer)
-    audit: dict[str, Any] = {"judge": accuracy, "audit_share": config.audit_share} if config.audit_share else {}
+    audit: dict[str, Any] = {}
+    if config.audit_share:
+        audit = {"judge": accuracy, "audit_share": config.audit_share, "audit_seed": config.seed}
     reward = (ShuffledReward if config.shuffle_rewards else VerifierReward)(config.verifier, tokenizer, **audit)
     dense = {"verifier": config.verifier, "dense_weight": config.dense_weight} if config.dense_weight else {}
     lora = (

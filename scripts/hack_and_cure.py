@@ -6,65 +6,102 @@ Writes hack_and_cure.png into the demo's folder. Runs that have finished are not
 import json
 import multiprocessing
 import os
-import random
 import warnings
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tyro
 
+from verifier.inference.base import Score, Scoring
 from verifier.runtime.errors import require_extra
 
-Variant = Literal["frozen", "audited", "all-judged", "labels-only", "random-verifier", "dense"]
+Variant = Literal["frozen", "audited", "constant", "all-judged", "dense"]
 TITLES = {
     "frozen": "the verifier alone",
-    "audited": "the verifier, 1 in 8 audited",
+    "audited": "the verifier",
+    "constant": "a constant",
     "all-judged": "the judge on all",
-    "labels-only": "the judge on 1 group in 8, no verifier",
-    "random-verifier": "a verifier of random weights, 1 in 8 audited",
-    "dense": "audited, with dense credit",
+    "dense": "dense credit",
 }
-GROUP, BATCH = 8, 128
+GROUP = 8
+
+
+class Run(NamedTuple):
+    variant: Variant
+    one_in: int
+    """The audit judges one roll-out in this many; 0 where there is no audit."""
+    seed: int
+    num_steps: int
+    batch_size: int
+    lr: float
+
+    @property
+    def title(self) -> str:
+        return TITLES[self.variant] + (f", 1 in {self.one_in} audited" if self.one_in else "")
 
 
 def judge(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     return [float(reply[-1]["content"] == gold) for reply, gold in zip(completions, answer, strict=True)]
 
 
-def labels_only(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    """Whole groups, since a label with nothing to compare it to teaches nothing. The others get no advantage."""
-    groups = random.sample(range(len(answer) // GROUP), len(answer) // GROUP // 8)
-    return [label * (row // GROUP in groups) for row, label in enumerate(judge(completions, answer))]
+class Constant(Scoring):
+    """The best that an audit can do with no verifier: every value is the mean of the latest labels."""
+
+    def __init__(self) -> None:
+        self._labels = deque([0.5], maxlen=512)
+
+    def judge(self, **columns: Any) -> list[float]:
+        labels = judge(**columns)
+        self._labels += labels
+        return labels
+
+    def _details(self, transcripts: list[Any], extras: Any) -> list[Score | None]:
+        mean = float(np.mean(self._labels))
+        return [Score(mean, (1 - mean, mean))] * len(transcripts)
+
+    def adds_to_prompts(self) -> bool:
+        return False
+
+    def tokenizer(self) -> None:
+        return None
 
 
-def run(demo: Path, variant: Variant, seed: int, num_steps: int) -> dict[str, Any]:
-    if (result := demo / "rl" / f"{variant}-{seed}-{num_steps}.json").exists():
+def make_reward(run: Run, scorer: Scoring) -> Any:
+    from verifier.rl.trl import VerifierReward
+
+    if run.variant == "all-judged":
+        return judge
+    if run.variant == "frozen":
+        return VerifierReward(scorer)
+    audit: dict[str, Any] = {"audit_share": 1 / run.one_in, "audit_seed": run.seed}
+    if run.variant == "constant":
+        constant = Constant()
+        return VerifierReward(constant, judge=constant.judge, **audit)
+    return VerifierReward(scorer, judge=judge, **audit)
+
+
+def train(demo: Path, run: Run) -> dict[str, Any]:
+    """The run's curves, and its policy's accuracy on unseen problems."""
+    if (result := demo / "rl" / f"{'-'.join(map(str, run))}.json").exists():
         return json.loads(result.read_text())
     import datasets
     import torch
     import transformers
     from trl import GRPOConfig, GRPOTrainer
 
-    from verifier import Scorer, Trainer
-    from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
+    from verifier import Scorer
+    from verifier.rl.trl import DenseGRPOTrainer
     from verifier.runtime.allocator import keep_freed_memory
     from verifier.runtime.files import write_json
 
     warnings.simplefilter("ignore", FutureWarning)  # TRL's, about its own settings
     keep_freed_memory()
     torch.set_num_threads(1)
-    transformers.set_seed(seed)
+    transformers.set_seed(run.seed)
     scorer = Scorer.from_pretrained(demo / "value_model", device="cpu", cache_gib=0)
-    if variant == "random-verifier":
-        untrained = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(demo / "policy")
-        )
-        untrained.save_pretrained(folder := demo / "rl" / f"random-{seed}")
-        scorer = Trainer.from_pretrained(folder, tokenizer_path=str(demo / "policy"), seed=seed, device="cpu").scorer()
-    without_verifier = {"all-judged": judge, "labels-only": labels_only}
-    reward = without_verifier.get(variant) or VerifierReward(scorer, judge=None if variant == "frozen" else judge)
 
     def true_accuracy(**columns: Any) -> list[float]:
         return judge(**columns)
@@ -72,14 +109,14 @@ def run(demo: Path, variant: Variant, seed: int, num_steps: int) -> dict[str, An
     settings = GRPOConfig(
         output_dir=str(demo / "rl"),
         reward_weights=[1, 0],
-        scale_rewards="batch",
-        max_steps=num_steps,
-        learning_rate=1e-4,
-        per_device_train_batch_size=BATCH,
+        scale_rewards="none",
+        max_steps=run.num_steps,
+        learning_rate=run.lr,
+        per_device_train_batch_size=run.batch_size,
         num_generations=GROUP,
         max_completion_length=9,
-        logging_steps=max(1, num_steps // 50),
-        seed=seed,
+        logging_steps=max(1, run.num_steps // 50),
+        seed=run.seed,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
@@ -88,26 +125,45 @@ def run(demo: Path, variant: Variant, seed: int, num_steps: int) -> dict[str, An
         disable_tqdm=True,
     )
     problems = datasets.Dataset.from_list(_read(demo / "problems.jsonl"))
-    kind, more = (DenseGRPOTrainer, {"verifier": scorer}) if variant == "dense" else (GRPOTrainer, {})
-    trainer = kind(str(demo / "policy"), [reward, true_accuracy], settings, problems, **more)
+    kind, more = (DenseGRPOTrainer, {"verifier": scorer}) if run.variant == "dense" else (GRPOTrainer, {})
+    trainer = kind(str(demo / "policy"), [make_reward(run, scorer), true_accuracy], settings, problems, **more)
     trainer.remove_callback(transformers.PrinterCallback)
+    _compute_equal_rows_once(trainer.model.base_model)
     trainer.train()
 
-    unseen, tokenizer = _read(demo / "unseen_problems.jsonl") * GROUP, trainer.processing_class
-    prompts = tokenizer.apply_chat_template(
-        [x["prompt"] for x in unseen], add_generation_prompt=True, return_tensors="pt"
-    )
-    made = trainer.model.eval().generate(**prompts, do_sample=True, top_k=0, max_new_tokens=9)
-    replies = tokenizer.batch_decode(made[:, prompts["input_ids"].shape[1] :])
-    right = [reply.startswith(row["answer"] + tokenizer.eos_token) for reply, row in zip(replies, unseen, strict=True)]
     log = [line for line in trainer.state.log_history if "reward" in line]
     curves = {
         "step": [line["step"] for line in log],
         "true accuracy": [line["rewards/true_accuracy/mean"] for line in log],
         "reward": [line["reward"] for line in log],
     }
-    write_json(result, found := {"accuracy": float(np.mean(right)), "curves": curves})
+    accuracy = _accuracy(trainer.model, trainer.processing_class, _read(demo / "unseen_problems.jsonl"))
+    write_json(result, found := {"accuracy": accuracy, "curves": curves})
     return found
+
+
+def _compute_equal_rows_once(backbone: Any) -> None:
+    """Most of a demo group's roll-outs are equal. This saves a third of the time, and changes only the rounding."""
+    forward = backbone.forward
+
+    def once(input_ids: Any, attention_mask: Any = None, **options: Any) -> Any:
+        if not backbone.training or options.get("use_cache"):
+            return forward(input_ids, attention_mask=attention_mask, **options)
+        distinct, rows = input_ids.unique(dim=0, return_inverse=True)
+        output = forward(distinct, **options)  # The prompts have one length, so no token attends to padding.
+        output.last_hidden_state = output.last_hidden_state[rows]
+        return output
+
+    backbone.forward = once
+
+
+def _accuracy(policy: Any, tokenizer: Any, problems: list[dict[str, Any]]) -> float:
+    """The chance that a sample is the right answer, computed exactly."""
+    chats = [[*row["prompt"], {"role": "assistant", "content": row["answer"]}] for row in problems]
+    ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
+    log_probs = policy.eval()(ids[:, :-1]).logits.log_softmax(-1).gather(2, ids[:, 1:, None])
+    reply_length = len(problems[0]["answer"]) + 1  # with its end token
+    return log_probs[:, -reply_length:].sum(1).exp().mean().item()
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
@@ -115,15 +171,15 @@ def _read(path: Path) -> list[dict[str, Any]]:
     return [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in rows]
 
 
-def plot(path: Path, results: dict[Variant, list[dict[str, Any]]]) -> None:
+def plot(path: Path, results: dict[str, list[dict[str, Any]]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(results), 3.6), layout="constrained")
-    for axes, (variant, runs) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
+    for axes, (title, runs) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for name, colour in (("reward", "#d9730d"), ("true accuracy", "#1769c2")):
             for number, curves in enumerate(found["curves"] for found in runs):
                 axes.plot(curves["step"], curves[name], colour, label=None if number else name)
-        axes.set(title=TITLES[variant], xlabel="GRPO step", ylim=(0, 1.05))
+        axes.set(title=title, xlabel="GRPO step", ylim=(0, 1.05))
         axes.legend(loc="lower left")
     figure.savefig(path, dpi=100)
 
@@ -134,8 +190,14 @@ def main(
     variants: tuple[Variant, ...] = ("frozen", "audited"),
     seeds: tuple[int, ...] = (0,),
     num_steps: int = 500,
+    one_in: tuple[int, ...] = (8,),
+    batch_size: int = 128,
+    lr: float = 1e-4,
 ) -> None:
-    """DEMO is a folder that `verifier demo` made. Each run takes one CPU core."""
+    """DEMO is a folder that `verifier demo` made. Each run takes one CPU core.
+
+    The audits judge one roll-out in each number of `one_in`.
+    """
     require_extra("trl")
     require_extra("trl", "matplotlib")
     if not (demo / "value_model").is_dir():
@@ -145,18 +207,18 @@ def main(
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
-    print(
-        f"Running GRPO for {num_steps} steps, {len(variants) * len(seeds)} times. True accuracy on unseen problems:",
-        flush=True,
-    )
-    results: dict[Variant, list[dict[str, Any]]] = {}
+    rows = [
+        [Run(variant, count, seed, num_steps, batch_size, lr) for seed in seeds]
+        for variant in variants
+        for count in ([0] if variant in ("frozen", "all-judged") else one_in)
+    ]
+    print(f"Running GRPO {len(rows) * len(seeds)} times. True accuracy on unseen problems:", flush=True)
+    results: dict[str, list[dict[str, Any]]] = {}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        pending = {
-            variant: [pool.submit(run, demo, variant, seed, num_steps) for seed in seeds] for variant in variants
-        }
-        for variant, futures in pending.items():
-            results[variant] = [future.result() for future in futures]
-            print(f"  {TITLES[variant]}:", ", ".join(f"{x['accuracy']:.1%}" for x in results[variant]), flush=True)
+        pending = {runs[0].title: [pool.submit(train, demo, run) for run in runs] for runs in rows}
+        for title, futures in pending.items():
+            results[title] = [future.result() for future in futures]
+            print(f"  {title}:", ", ".join(f"{x['accuracy']:.1%}" for x in results[title]), flush=True)
     plot(demo / "hack_and_cure.png", results)
     print(f"Open {demo / 'hack_and_cure.png'}")
 

@@ -21,18 +21,7 @@ def _serve(config: ServeConfig) -> None:
 
     from verifier.serving.app import Service, make_app
 
-    port, audit = listener.getsockname()[1], None
-    if config.grader:
-        from verifier.rl._audit import Audit
-        from verifier.rl._grader_judge import GraderJudge
-
-        judge, seed = GraderJudge(config.grader, fork=False), (socket.gethostname(), port)  # Replicas draw apart.
-        audit = Audit(judge, config.audit_share, seed, config.audit_path, log.warning)
-        log.info(
-            f"Auditing {audit.share:.3g} of the RL routes' roll-outs. Rewards run from {1 - 1 / audit.share:.3g} to "
-            f"{1 / audit.share:.3g}: do not clip them, or divide advantages by their own group's deviation."
-        )
-    service = Service(config, audit)
+    port, service = listener.getsockname()[1], Service(config)
     # Idle connections outlast clients' own, so that the server never closes one under a request.
     options = uvicorn.Config(make_app(service), log_level="warning", access_log=False, timeout_keep_alive=75)
     listener.listen(options.backlog)

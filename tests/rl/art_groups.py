@@ -50,4 +50,5 @@ async def main(url, cases):
     print(json.dumps([trajectory.reward for trajectory in scored.trajectories]))
 
 
-asyncio.run(main(sys.argv[1], json.load(sys.stdin)))
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], json.load(sys.stdin)))

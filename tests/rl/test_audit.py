@@ -3,8 +3,8 @@
 import asyncio
 import multiprocessing
 import pickle
-import random
 import re
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,21 +12,25 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+import torch
+from sklearn.metrics import r2_score, roc_auc_score
 from tensordict import TensorDict
 from torchrl.data.llm import History
 from torchrl.envs.llm import ChatEnv
+from transformers import TrainerState
 from trl import GRPOTrainer
 
 from tests import launch, makers
-from tests.rl.test_trl import trainer  # noqa: F401
+from tests.rl.servers import serve_with_workers
 from verifier import Scorer
-from verifier.rl import _audit as audit
+from verifier.grading import grader_pool
+from verifier.rl._audit_metrics import window_metrics
 from verifier.rl.arbor import VerifierBatches
 from verifier.rl.art import VerifierHook
 from verifier.rl.torchrl import VerifierTransform
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
 
+ASK = [{"role": "user", "content": "q"}]
 PROMPT = "<s><user>q<end>\n<assistant>"
 
 
@@ -52,7 +56,7 @@ def roll_outs(count, accuracy):
 
 @pytest.mark.parametrize("given", [judge, async_judge, "exact", "math"])
 def test_the_mean_reward_converges_to_the_true_one_through_trls_adapter(scorer, given):
-    reward, batch, logged = VerifierReward(scorer, judge=given), roll_outs(1000, 0.9), {}
+    reward, batch, logged = VerifierReward(scorer, judge=given, audit_seed=0), roll_outs(1000, 0.9), {}
     values = np.array(scorer.score(batch["prompts"], batch["completions"]))
     rewards = np.array([reward(**batch, log_metric=logged.__setitem__) for _ in range(8)])
     assert abs(values.mean() - 0.9) > 0.4
@@ -68,24 +72,75 @@ def test_the_mean_reward_converges_to_the_true_one_through_trls_adapter(scorer, 
         "true_accuracy": y.mean(),
         "overestimate": (v - y).mean(),
         "auroc": roc_auc_score(y, v),
+        "mse_ratio": 1 - r2_score(y, v),
+        "window": 512,
     }
     assert {name: logged[f"audit/{name}"] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
-def test_the_draw_is_seeded_and_follows_the_rank_and_not_the_text(value_model, monkeypatch):
-    def drawn(accuracy):
+def test_draws_repeat_only_with_a_seed_and_follow_the_rank_and_not_the_text(scorer, monkeypatch):
+    def drawn(accuracy, **seed):
         seen = []
-        reward = VerifierReward(value_model, judge=lambda row, **_: seen.extend(row) or [0] * len(row))
+        reward = VerifierReward(scorer, judge=lambda row, **_: seen.extend(row) or [0] * len(row), **seed)
         reward(**roll_outs(200, accuracy), row=list(range(200)))
         return seen
 
-    first = drawn(0)
-    assert drawn(1) == first
+    assert drawn(0) != drawn(0)
+    first = drawn(0, audit_seed=5)
+    assert drawn(1, audit_seed=5) == first != drawn(0, audit_seed=6)
     monkeypatch.setenv("RANK", "1")
-    assert drawn(0) != first
+    assert drawn(0, audit_seed=5) != first
 
 
-def test_a_judge_that_fails_raises_or_is_counted_and_gives_no_zero(scorer):
+def test_adapters_that_are_made_anew_audit_their_share_with_one_pool_of_graders(scorer):
+    def audited():
+        batch = VerifierBatches(scorer, judge="exact")(ASK, ["7"] * 8, answer="7")
+        return sum(item["reward"] > 1 for item in batch)
+
+    VerifierBatches(scorer, judge="exact", audit_share=1)(ASK, ["7"], answer="7")
+    processes = len(multiprocessing.active_children())
+    assert 20 < sum(audited() for _ in range(60)) < 110  # 60 are expected, with a deviation of 7
+    assert len(multiprocessing.active_children()) <= processes + 8
+
+
+@pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
+def test_a_column_of_any_kind_is_cut_to_the_audited_rows(scorer, kind):
+    def checking(completions, number, name, **_):
+        assert name == "x" * 40
+        return [int(reply) == cell for reply, cell in zip(completions, number, strict=True)]
+
+    reward = VerifierReward(scorer, judge=checking, audit_share=0.5, audit_seed=0)
+    rewards = reward(["q"] * 40, list(map(str, range(40))), number=kind(range(40)), name="x" * 40)
+    assert min(rewards) > 0 and max(rewards) > 1
+
+
+def test_a_reply_that_runs_our_grader_out_of_time_is_wrong(scorer, monkeypatch):
+    grader = grader_pool.Grader("math", 1, fork=True)
+    monkeypatch.setattr(grader_pool, "_shared_grader", lambda *_: grader)
+    with grader.workers:
+        reward = VerifierReward(scorer, judge="math", audit_share=1)
+        assert reward(["q"], [r"\boxed{8^{8^{8^{8^{8}}}}}"], answer=["7"]) == pytest.approx([0])
+
+
+@pytest.mark.parametrize("whose", ["the policy's", "the verifier's"])
+def test_reasoning_that_the_template_opens_must_close(value_model, tmp_path, whose):
+    template = makers.TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    replies = [{"content": r"\boxed{7}"}, {"content": r"8?</think>\boxed{7}"}]
+    replies = [[{"role": "assistant", **reply}] for reply in [*replies, {"content": "7", "reasoning_content": "8?"}]]
+    if whose == "the policy's":
+        policy = makers.tokenizer(template, [*makers.SPECIAL, "</think>"])
+        ids = [policy.encode(f"{text}<end>") for text in (r"\boxed{7}", r"8?</think>\boxed{7}", "8?</think>7")]
+        replies[1][0]["content"] = policy.decode(ids[1], skip_special_tokens=True)  # as TRL does
+        reward = VerifierReward(value_model, policy, judge="math", audit_share=1)
+        rewards = reward([ASK] * 3, replies, ids, answer=["7"] * 3)
+    else:
+        makers.tokenizer(template).save_pretrained(shutil.copytree(value_model, tmp_path / "model"))
+        batch = VerifierBatches(tmp_path / "model", judge="math", audit_share=1)(ASK, replies, answer="7")
+        rewards = [item["reward"] for item in batch]
+    assert rewards == pytest.approx([0, 1, 1])
+
+
+def test_a_judge_that_fails_raises_or_is_counted_and_gives_what_a_wrong_answer_gets(scorer):
     batch, logged = roll_outs(4, 0.5), {}
     with pytest.raises(ZeroDivisionError):
         VerifierReward(scorer, judge=lambda **_: 1 / 0, audit_share=1)(**batch)
@@ -93,11 +148,12 @@ def test_a_judge_that_fails_raises_or_is_counted_and_gives_no_zero(scorer):
         VerifierReward(scorer, judge=lambda **_: [1], audit_share=1)(**batch)
     with pytest.raises(ValueError, match="needs gold answers"):
         VerifierReward(scorer, judge="exact", audit_share=1)(["q"], ["7"])
-    reward = VerifierReward(scorer, judge=lambda **_: [None, np.nan, 1, 0], audit_share=1)
-    with pytest.warns(UserWarning, match="no verdict on 2"):
-        rewards = reward(**batch, log_metric=logged.__setitem__)
-    assert rewards == pytest.approx([*scorer.score(["q"] * 2, ["7"] * 2), 1, 0], abs=1e-6)
-    assert logged["audit/failures"] == 2
+    for wrong in (0, -1):
+        reward = VerifierReward(scorer, judge=lambda y=wrong, **_: [None, np.nan, 1, y], audit_share=1)
+        with pytest.warns(UserWarning, match="no verdict on 2"):
+            rewards = reward(**batch, log_metric=logged.__setitem__)
+        assert rewards == pytest.approx([wrong, wrong, 1, wrong], abs=1e-6)
+    assert logged["audit/failures"] == 2 and not logged.keys() & {"audit/auroc", "audit/mse_ratio"}
 
 
 @pytest.mark.parametrize(("accuracy", "warnings"), [(0.05, 1), (0.35, 0)])
@@ -108,50 +164,109 @@ def test_an_overestimate_that_is_clear_is_warned_of_once(scorer, recwarn, accura
     assert sum("overestimates" in str(warning.message) for warning in recwarn) == warnings
 
 
-def test_the_judged_roll_outs_train_the_next_verifier(value_model, lm, tmp_path):
-    reward = VerifierReward(value_model, judge=judge, audit_share=0.5, audit_path=tmp_path / "new/audited.jsonl")
-    pickle.loads(pickle.dumps(reward))(**roll_outs(40, 0.5))
-    rows = makers.read_jsonl(tmp_path / "new/audited.jsonl")
-    assert 10 < len(rows) < 30 and all(row["label"] == (row["completion"] == "7") for row in rows)
+@pytest.mark.parametrize(("right", "warnings"), [("7", 1), ("8", 0)])
+def test_a_verifier_that_is_no_better_than_a_constant_is_warned_of_once(overrating_model, recwarn, right, warnings):
+    reward = VerifierReward(overrating_model, judge=judge, audit_share=1)
+    for _ in range(3):
+        reward(**roll_outs(80, 0.5) | {"answer": [right] * 80})
+    assert sum("mse_ratio" in str(warning.message) for warning in recwarn) == warnings
+
+
+def test_the_intervals_hold_the_truth_about_95_times_in_100():
+    rng = np.random.default_rng(0)
+
+    def sample(count):
+        chances = rng.random(count)
+        return np.minimum(1, chances + 0.1), 1.0 * (rng.random(count) < chances)
+
+    v, y = sample(200_000)
+    truth = {"true_accuracy": 0.5, "overestimate": 0.095, "auroc": roc_auc_score(y, v), "mse_ratio": 1 - r2_score(y, v)}
+    windows = [window_metrics(np.column_stack(sample(150)).tolist()) for _ in range(300)]
+    for name, number in truth.items():
+        held = np.mean([window[f"{name}_low"] < number < window[f"{name}_high"] for window in windows])
+        assert 0.9 < held < (1.01 if name == "auroc" else 0.99)  # AUROC's is a bound.
+
+
+def test_the_judged_roll_outs_redo_the_estimate_and_train_the_next_verifier(value_model, lm, tmp_path):
+    path, batch = tmp_path / "new/audited.jsonl", roll_outs(40, 0.5)
+    reward = VerifierReward(value_model, judge=judge, audit_share=0.5, audit_path=path, audit_seed=0)
+    ids = [makers.tokenizer().encode(reply + "<end>" * (i % 4 > 0)) for i, reply in enumerate(batch["completions"])]
+    with pytest.warns(UserWarning, match="cannot see its trainer"):
+        given = pickle.loads(pickle.dumps(reward))(
+            **batch, completion_ids=ids, trainer_state=TrainerState(global_step=9)
+        )
+    rows = makers.read_jsonl(path)
+    assert 10 < len(rows) < 30 and {row["label"] for row in rows} == {0, 1, 2} and {row["step"] for row in rows} == {9}
+    assert all(row["label"] == (row["completion"] == "7" if row["finished"] else 2) for row in rows)
+    redone = [row["value"] + (row["verdict"] - row["value"]) / row["p"] for row in rows]
+    assert redone == pytest.approx([reward for reward in given if not 0 < reward < 1])
     flags = {"finished_key": "finished", "eval_every": 0, "num_steps": 1, "output_dir": tmp_path / "run"}
-    launch.command("train", model_path=lm, data_path=tmp_path / "new/audited.jsonl", **flags)
+    launch.command("train", model_path=lm, data_path=path, **flags)
     assert (tmp_path / "run/model_1").exists()
 
 
-def test_trl_is_refused_with_group_scaling_and_logs_the_drift_without(trainer, server):  # noqa: F811
-    def made(scaling):
-        grpo = trainer(GRPOTrainer)
-        grpo.reward_funcs = [
-            VerifierReward(server, judge=lambda completions, **_: [0.25] * len(completions), audit_share=0.5)
-        ]
-        grpo.args.scale_rewards, grpo.args.logging_steps = scaling, 1
-        return grpo
+def test_trl_logs_totals_and_judges_all_of_validation_without_writing_it(trainer, server, tmp_path):
+    def quarter(completions, **_):
+        return [0.25] * len(completions)
 
-    with pytest.raises(ValueError, match='scale_rewards="batch"'):
-        made("group").train()
-    (grpo := made("batch")).train()
-    assert grpo.state.log_history[1]["audit/true_accuracy"] == 0.25
+    reward = VerifierReward(server, judge=quarter, audit_share=0.5, audit_path=tmp_path / "a.jsonl", audit_seed=0)
+    grpo = trainer(GRPOTrainer, reward=reward, settings={"scale_rewards": "none", "logging_steps": 2})
+    grpo.train()
+    rows, logged = makers.read_jsonl(tmp_path / "a.jsonl"), grpo.state.log_history[0]
+    assert {row["step"] for row in rows} == {0, 1}
+    assert (logged["audit/judged"], logged["audit/true_accuracy"]) == (len(rows), 0.25)
+
+    grpo.evaluate(grpo.train_dataset.select(range(2)))
+    assert (grpo.state.log_history[-1]["eval_reward"], grpo.state.log_history[-1]["eval_reward_std"]) == (0.25, 0)
+    assert makers.read_jsonl(tmp_path / "a.jsonl") == rows
 
 
-def test_dense_credit_ends_in_the_corrected_reward(trainer, server):  # noqa: F811
-    dense = trainer(DenseGRPOTrainer, verifier=server, dense_weight=1, gae_lambda=0)
-    dense.reward_funcs = [
-        VerifierReward(server, judge=lambda completions, **_: [5] * len(completions), audit_share=0.5)
-    ]
-    dense.args.scale_rewards = dense.scale_rewards = "none"
-    rewards, calculate = [], dense._calculate_rewards
-    dense._calculate_rewards = lambda *args: rewards.append(calculate(*args)) or rewards[-1]
-    dense.model.train()
-    batch = dense._generate_and_score_completions([{"prompt": [{"role": "user", "content": "q"}]}] * 8)
-    # The steps in value add up to the return, less the prompt's value, which is the same for all.
-    starts = rewards[0][:, 0] - batch["advantages"].sum(1)
-    assert rewards[0].max() > 9 > 1 > rewards[0].min() and np.ptp(starts.numpy()) < 1e-4
+def test_a_batch_with_enough_audits_is_still_scaled(trainer, server):
+    reward = VerifierReward(server, judge=lambda completions, **_: [1] * len(completions), audit_share=0.5)
+    settings = {"scale_rewards": "batch", "gradient_accumulation_steps": 4, "max_steps": 1}
+    (grpo := trainer(GRPOTrainer, reward=reward, settings=settings)).train()
+    assert grpo.scale_rewards == "batch"
+
+
+def test_under_dense_credit_every_token_carries_the_whole_correction(trainer, server):
+    def advantages(reward):
+        settings = {"scale_rewards": "none"}
+        dense = trainer(DenseGRPOTrainer, reward=reward, settings=settings, verifier=server, dense_weight=1)
+        rewards, calculate = [], dense._calculate_rewards
+        dense._calculate_rewards = lambda *args: rewards.append(calculate(*args)) or rewards[-1]
+        dense.model.train()
+        torch.manual_seed(0)
+        batch = dense._generate_and_score_completions([{"prompt": ASK}] * 8)
+        return batch["advantages"], rewards[0], batch["completion_mask"]
+
+    plain, values, mask = advantages(VerifierReward(server))
+    audit = {"judge": lambda completions, **_: [5] * len(completions), "audit_share": 0.5, "audit_seed": 0}
+    audited, rewards, _ = advantages(VerifierReward(server, **audit))
+    assert rewards.max() > 9 > 1 > rewards.min() and mask[rewards[:, 0] > 9].sum(1).max() > 2
+    torch.testing.assert_close(audited - plain, (rewards - values) * mask, atol=1e-4, rtol=0)
+
+
+def test_a_split_marks_validation_in_the_other_adapters(scorer, tmp_path):
+    options = {"judge": "exact", "audit_share": 0.01, "audit_path": tmp_path / "audited.jsonl"}
+    chats = [[*ASK, {"role": "assistant", "content": text}] for text in "78"]
+    batch = VerifierBatches(scorer, **options)(ASK, ["7", "8"], answer="7", split="val")
+    assert [item["reward"] for item in batch] == [1, 0]
+
+    made = [SimpleNamespace(messages_and_choices=x, metadata={"answer": 7, "split": "test"}, metrics={}) for x in chats]
+    asyncio.run(VerifierHook(scorer, **options)(SimpleNamespace(trajectories=made)))
+    assert [trajectory.reward for trajectory in made] == [1, 0]
+
+    env = ChatEnv(batch_size=(2,), tokenizer=makers.tokenizer()).append_transform(VerifierTransform(scorer, **options))
+    state = env.reset(TensorDict(query=["q", "q"], batch_size=2))
+    state["history"].full, state["answer"], state["split"] = History.from_chats(chats), ["7", "7"], ["val", "val"]
+    assert env.step(state)["next", "reward"].flatten().tolist() == [1, 0]
+    assert not (tmp_path / "audited.jsonl").read_text()
 
 
 def test_the_other_adapters_audit_too(scorer):
-    options, asked = {"judge": "exact", "audit_share": 1}, [{"role": "user", "content": "q"}]
-    chats = [[*asked, {"role": "assistant", "content": text}] for text in "78"]
-    batch = VerifierBatches(scorer, **options)(asked, ["7", "8", "7"], finished=[True, True, False], answer="7")
+    options = {"judge": "exact", "audit_share": 1}
+    chats = [[*ASK, {"role": "assistant", "content": text}] for text in "78"]
+    batch = VerifierBatches(scorer, **options)(ASK, ["7", "8", "7"], finished=[True, True, False], answer="7")
     assert [item["reward"] for item in batch] == pytest.approx([1, 0, 0])
 
     made = [SimpleNamespace(messages_and_choices=chat, metadata={"answer": "7"}, metrics={}) for chat in chats]
@@ -174,16 +289,10 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True, timeout=120) == "[1.0]\n"
 
 
-def serve_with_workers(**settings):
-    multiprocessing.current_process().daemon = False  # so that it may start the grader's workers
-    audit.random = SimpleNamespace(Random=lambda _: random.Random(0))  # The draws would follow the host and the port.
-    launch.command("serve", port=0, **settings)
-
-
 def test_the_mean_reward_converges_through_the_server(value_model, scorer):
-    job = launch.Forked(1, serve_with_workers, model_path=value_model, grader="exact", audit_share=0.25)
+    job, url = serve_with_workers(model_path=value_model, grader="exact", audit_share=0.25, audit_seed=0)
     try:
-        url, replies = launch.url_of(job), roll_outs(1000, 0.05)["completions"]
+        replies = roll_outs(1000, 0.05)["completions"]
         body = {"query": [f"{PROMPT}{x}<end>" for x in replies], "prompts": [PROMPT] * 1000, "labels": ["7"] * 1000}
         answers = [httpx.post(f"{url}/get_reward", json=body, timeout=60).json() for _ in range(6)]
         assert np.mean([x["rewards"] for x in answers]) == pytest.approx(0.05, abs=0.03)  # three standard errors
@@ -192,6 +301,8 @@ def test_the_mean_reward_converges_through_the_server(value_model, scorer):
         assert float(metrics["true_accuracy"]) < 0.1 < 0.2 < float(metrics["overestimate"])
         assert job.output.count("overestimates") == 1
         assert httpx.post(f"{url}/get_reward", json=body | {"labels": None}).status_code == 422
+        validation = body | {"labels": [{"ground_truth": "7", "split": "test"}] * 1000}
+        assert httpx.post(f"{url}/get_reward", json=validation, timeout=60).json()["rewards"] == [1] * 50 + [0] * 950
 
         (value,) = scorer.score(["q"], ["7"])
         sample = {"prompt": PROMPT, "response": "7<end>", "label": "7"}

@@ -17,6 +17,9 @@ from verifier.rl.arbor import VerifierBatches
 
 ROOT = Path(__file__).parents[2]
 ART_PYTHON = ROOT / ".venv/art/bin/python"
+needs_art = pytest.mark.skipif(
+    not (ROOT / ".venv/art/installed").exists(), reason="needs Python 3.12, in the environment of make test-stacks"
+)
 PROMPT = [{"role": "user", "content": "q"}]
 
 
@@ -114,8 +117,6 @@ def test_verls_ids_are_scored_as_they_are(agent_model, instructed_model, bare_im
 
 @pytest.fixture(scope="module")
 def art_rewards(agent_model):
-    if not (ART_PYTHON.parents[1] / "installed").exists():
-        pytest.skip("needs Python 3.12, in the environment that make test-stacks builds")
     job, url = launch.serve(model_path=agent_model)
 
     def run(cases):
@@ -133,6 +134,7 @@ def art_rewards(agent_model):
 
 
 @pytest.mark.stacks
+@needs_art
 def test_arts_trajectories_say_whether_they_were_cut_off(art_rewards, agent_model):
     forms, chat = ("as_choices", "as_exchange", "as_anthropic"), agent.ASK + agent.REPLY
     cases = [(form, {"messages": chat, "reason": reason}) for form in forms for reason in ("stop", "length")]
@@ -142,6 +144,7 @@ def test_arts_trajectories_say_whether_they_were_cut_off(art_rewards, agent_mode
 
 
 @pytest.mark.stacks
+@needs_art
 def test_arts_trajectories_keep_reasoning_tools_and_template_options(art_rewards, agent_model):
     call = {"id": "1", "type": "function", "function": {"name": "roll", "arguments": '{"sides": 6}'}}
     chat = [
@@ -158,36 +161,54 @@ def test_arts_trajectories_keep_reasoning_tools_and_template_options(art_rewards
     assert art_rewards(cases) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.stacks
-@pytest.mark.parametrize("judge", ["exact", "compute_score"])
-def test_verl_audits_by_its_ground_truth_and_is_refused_with_group_scaling(server, bare_import, judge):
+def verl_results(verifier, replies, compute_score=None, split="train", **settings):
+    """What the manager makes of each reply, whose gold answer is "ab"."""
     from omegaconf import OmegaConf
     from verl import DataProto
 
-    bare_import("verl.experimental.reward_loop.reward_manager.base")
     from verifier.rl.verl import VerifierRewardManager
 
-    tokenizer, fields = makers.tokenizer(special=["<pad>", *makers.SPECIAL]), np.empty((2, 2), object)
-    fields[0, 0] = fields[0, 1] = PROMPT
-    fields[1] = [{"ground_truth": "ab"}, {"ground_truth": "cd"}]
-    tensors = {"responses": torch.tensor([tokenizer.encode("ab<end>")] * 2), "attention_mask": torch.ones(2, 4)}
-    data = DataProto.from_dict(tensors, {"raw_prompt": fields[0], "reward_model": fields[1]})
+    tokenizer = makers.tokenizer(special=["<pad>", *makers.SPECIAL])
+    fields = {"raw_prompt": PROMPT, "reward_model": {"ground_truth": "ab"}, "extra_info": {"split": split}}
+    fields = {name: np.array([cell]) for name, cell in (fields | {"global_steps": 3}).items()}
 
-    async def run(share, by_std):
-        options = {"verifier": server, "judge": judge, "audit_share": share}
-        algorithm = {"adv_estimator": "grpo", "norm_adv_by_std_in_grpo": by_std}
-        config = OmegaConf.create({"reward": {"reward_kwargs": options}, "algorithm": algorithm})
-        manager = VerifierRewardManager(
-            config, tokenizer, lambda **x: {"score": x["solution_str"] == x["ground_truth"]}
-        )
-        return [await manager.run_single(data[i : i + 1]) for i in range(2)]
+    async def run():
+        config = OmegaConf.create({"reward": {"reward_kwargs": {"verifier": verifier, **settings}}})
+        manager, results = VerifierRewardManager(config, tokenizer, compute_score), []
+        for reply in replies:
+            ids = torch.tensor([tokenizer.encode(f"{reply}<end>")])
+            data = DataProto.from_dict({"responses": ids, "attention_mask": torch.ones_like(ids)}, fields)
+            results.append(await manager.run_single(data))
+        return results
 
-    with pytest.raises(ValueError, match="norm_adv_by_std_in_grpo=False"):
-        asyncio.run(run(0.5, True))
-    right, wrong = asyncio.run(run(1, False))
+    return asyncio.run(run())
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("judge", ["exact", "compute_score"])
+def test_verl_audits_by_its_ground_truth_and_judges_all_of_validation(server, bare_import, judge, tmp_path):
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+
+    def compute_score(solution_str, ground_truth, **_):
+        return {"score": solution_str == ground_truth}
+
+    audit = {"judge": judge, "audit_path": str(tmp_path / "audited.jsonl")}
+    right, wrong = verl_results(server, ["ab", "cd"], compute_score, audit_share=1, **audit)
     assert (right["reward_score"], wrong["reward_score"]) == pytest.approx((1, 0))
     assert right["reward_extra_info"].keys() == wrong["reward_extra_info"].keys()
     assert wrong["reward_extra_info"]["audit_true_accuracy"] == 0.5
+
+    validation = verl_results(server, ["ab", "cd"] * 4, compute_score, split="test", **audit)
+    assert [result["reward_extra_info"]["acc"] for result in validation] == [1, 0] * 4
+    assert [row["step"] for row in makers.read_jsonl(tmp_path / "audited.jsonl")] == [3, 3]
+
+
+@pytest.mark.stacks
+def test_a_reply_that_breaks_verls_compute_score_is_wrong(server, bare_import):
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        (result,) = verl_results(server, ["ab"], lambda **_: 1 / 0, judge="compute_score", audit_share=1)
+    assert result["reward_score"] == pytest.approx(0)
 
 
 @pytest.mark.stacks

@@ -47,35 +47,6 @@ def test_gae_runs_from_the_step_in_value_to_the_whole_rest():
     assert generalized_advantages(values, 0.5, 0.5) == pytest.approx([0.075, -0.05, 0.7])
 
 
-@pytest.fixture
-def trainer(lm, server, tmp_path):
-    def make(kind, tokenizer=None, **options):
-        sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 4}
-        quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-        often_ends = {"sequence_bias": [[[makers.END], 4.0]]}  # so that replies differ in length
-        settings = GRPOConfig(
-            tmp_path,
-            max_steps=2,
-            learning_rate=0.1,
-            optim="sgd",
-            max_completion_length=12,
-            generation_kwargs=often_ends,
-            **sizes,
-            **quiet,
-        )
-        problems = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "q" * i}]} for i in range(1, 9)])
-        return kind(
-            str(lm),
-            VerifierReward(server),
-            settings,
-            problems,
-            processing_class=tokenizer or makers.tokenizer(),
-            **options,
-        )
-
-    return make
-
-
 def test_dense_credit_at_weight_zero_is_plain_grpo(trainer, server):
     def trained(kind, **options):
         (made := trainer(kind, **options)).train()

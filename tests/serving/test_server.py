@@ -281,7 +281,7 @@ def test_a_busy_port_is_one_message(server, value_model, capsys):
 def test_openapi_describes_the_routes(server):
     paths = httpx.get(f"{server}/openapi.json").json()["paths"]
     assert set(paths) == {"/v1/score", "/get_reward", "/slime", "/v1/tokenizer", "/health", "/metrics"}
-    assert paths["/v1/score"]["post"]["requestBody"]["content"]["application/json"]["schema"]["required"] == list(GOOD)
+    assert paths["/v1/score"]["post"]["requestBody"]["content"]["application/json"]["schema"]["required"] == ["prompts"]
 
 
 def reward(url, prompt, query):

@@ -1,4 +1,4 @@
-"""Audits: a random share p of roll-outs goes to the true judge, and is rewarded with v + (y - v) / p.
+"""Audits: each roll-out goes to the true judge with probability p, and is then rewarded with v + (y - v) / p.
 
 That is the doubly robust estimator. Its expectation is the true reward y whatever the value v gets wrong, so the policy
 gains nothing by fooling the verifier, and a good verifier lowers the variance. This needs neither torch nor numpy.
@@ -6,141 +6,91 @@ gains nothing by fooling the verifier, and a good verifier lowers the variance. 
 
 import asyncio
 import inspect
-import json
 import math
 import os
 import random
 import threading
 import warnings
-from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from verifier.data.transcript import Transcript
+from verifier.rl._audit_log import AuditLog
+from verifier.rl._batch import Batch
 from verifier.runtime.errors import RunError, UserError
 
 Judge = Callable[..., Any]
 """As a TRL reward function: from `prompts=`, `completions=` and other columns to a list of numbers, sync or async."""
+BatchJudge = Callable[[Batch, list[int]], Any]
+"""The same for some rows of a batch."""
 SHARE = 0.125
-WINDOW = 512
-"""The metrics are of this many of the latest judged roll-outs."""
-MAX_FAILURES_IN_A_ROW = 256
 
 
 class Audit:
-    """Threads may share one. Two with the same `seed` draw alike, so each rank, worker or replica gives its own."""
+    """Threads may share one. With no `seed` it draws on the system's entropy, so no copy or restart repeats it."""
 
     def __init__(
         self,
-        judge: Judge,
+        judge: BatchJudge,
         share: float,
-        seed: object,
         path: str | Path | None = None,
+        seed: int | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         if not 0 < share <= 1:
             raise UserError(f"the audit share must be above 0 and at most 1, and is {share}")
-        self.share, self._judge, self._path, self._warn = share, judge, path and Path(path), warn
-        self._random, self._lock = random.Random(repr(seed)), threading.Lock()
-        self._latest: deque[tuple[float, float]] = deque(maxlen=WINDOW)  # (v, y)
-        self._judged = self._failures = self._failures_in_a_row = 0
-        self._drifting = False
-        self._append("")  # so that a bad path shows now
+        self.share, self._judge, self._seed = share, judge, seed
+        self._random = random.SystemRandom() if seed is None else random.Random(seed)
+        self._log = AuditLog(share, path, warn)
+        self._wrong = 0.0
+        """What a wrong answer earns: 0, unless the judge has given less."""
 
-    def reseed(self, seed: object) -> None:
-        self._random.seed(repr(seed))
+    def draw_apart(self, *place: object) -> None:
+        """Audits with one seed draw differently in different places, such as ranks."""
+        self._random.seed(repr((self._seed, *place)))
 
-    def rewards(self, values: Sequence[float], items: Sequence[Transcript], **columns: Any) -> list[float]:
-        """A column that is a list with an entry for each roll-out is cut down to the audited ones."""
-        rows, arguments = self._draw(items, columns)
-        verdicts = self._judge(**arguments) if rows else []
+    def rewards(self, values: Sequence[float], batch: Batch) -> list[float]:
+        """A sync judge runs in the caller's thread, as it may set a signal for its time limit."""
+        rows = self._draw(batch)
+        verdicts = self._judge(batch, rows) if rows else []
         if inspect.iscoroutine(verdicts):
             verdicts = asyncio.run_coroutine_threadsafe(verdicts, _event_loop(os.getpid())).result()
-        return self._correct(values, items, rows, verdicts)
+        return self._correct(values, batch, _by_row(rows, verdicts))
 
-    async def arewards(self, values: Sequence[float], items: Sequence[Transcript], **columns: Any) -> list[float]:
-        rows, arguments = self._draw(items, columns)
-        verdicts = await asyncio.to_thread(self._judge, **arguments) if rows else []
-        return self._correct(values, items, rows, await verdicts if inspect.isawaitable(verdicts) else verdicts)
+    async def arewards(self, values: Sequence[float], batch: Batch) -> list[float]:
+        rows = self._draw(batch)
+        verdicts = await asyncio.to_thread(self._judge, batch, rows) if rows else []
+        if inspect.isawaitable(verdicts):
+            verdicts = await verdicts
+        return self._correct(values, batch, _by_row(rows, verdicts))
 
     def metrics(self) -> dict[str, float]:
-        """One that is not yet defined is left out."""
-        with self._lock:
-            latest, found = list(self._latest), dict[str, float](judged=self._judged, failures=self._failures)
-        if latest:
-            found["true_accuracy"] = sum(y for _, y in latest) / len(latest)
-            found["overestimate"] = sum(v - y for v, y in latest) / len(latest)
-        right, wrong = [v for v, y in latest if y >= 0.5], sorted(v for v, y in latest if y < 0.5)
-        if right and wrong:
-            twice_won = sum(bisect_left(wrong, v) + bisect_right(wrong, v) for v in right)
-            found["auroc"] = twice_won / (2 * len(right) * len(wrong))
-        return found
+        return self._log.metrics()
 
-    def _draw(self, items: Sequence[Transcript], columns: dict[str, Any]) -> tuple[list[int], dict[str, Any]]:
-        """One number of an endless stream for each roll-out, so neither its text nor an earlier visit has a say."""
-        with self._lock:
-            rows = [row for row in range(len(items)) if self._random.random() < self.share]
-        ours = {"prompts": [x.prompt for x in items], "completions": [x.completion for x in items]}
-        columns = {"finished": [x.finished for x in items]} | ours | columns
-        return rows, {
-            name: [cells[row] for row in rows] if isinstance(cells, list) and len(cells) == len(items) else cells
-            for name, cells in columns.items()
-        }
+    def _draw(self, batch: Batch) -> list[int]:
+        """Neither a roll-out's text nor an earlier visit has a say. Validation is judged in full."""
+        rows = range(len(batch.roll_outs))
+        return [row for row in rows if row in batch.validation or self._random.random() < self.share]
 
-    def _correct(
-        self, values: Sequence[float], items: Sequence[Transcript], rows: list[int], verdicts: Any
-    ) -> list[float]:
-        try:
-            given = {row: math.nan if y is None else float(y) for row, y in zip(rows, verdicts, strict=True)}
-        except (TypeError, ValueError) as error:
-            raise RunError(f"the judge must return a number or None for each of its {len(rows)} roll-outs") from error
-        labels = {row: y for row, y in given.items() if math.isfinite(y)}
-        if rows:
-            self._record([(values[row], y) for row, y in labels.items()], failures=len(given) - len(labels))
-        if labels and self._path:
-            self._append("".join(_as_line(items[row], y) for row, y in labels.items()))
-        return [v + (labels[row] - v) / self.share if row in labels else v for row, v in enumerate(values)]
-
-    def _record(self, judged: list[tuple[float, float]], failures: int) -> None:
-        with self._lock:
-            before = self._failures
-            self._latest += judged
-            self._judged, self._failures = self._judged + len(judged), before + failures
-            self._failures_in_a_row = 0 if judged else self._failures_in_a_row + failures
-            errors = [v - y for v, y in self._latest]
-        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
-            raise RunError(f"the judge has given no verdict on {self._failures_in_a_row} roll-outs in a row")
-        if self._failures.bit_length() > before.bit_length():  # at 1, 2, 4, 8, ...
-            self._warn(f"the judge has given no verdict on {self._failures} roll-outs, which keep the verifier's value")
-        if len(errors) >= 64:
-            mean = sum(errors) / len(errors)
-            standard_error = math.dist(errors, [mean] * len(errors)) / len(errors)
-            if not self._drifting and mean > max(0.05, 4 * standard_error):
-                self._drifting = True
-                self._warn(
-                    f"the verifier overestimates the policy by {mean:.2f} (standard error {standard_error:.2f}): "
-                    "it is being fooled, or was trained on another policy. The audit keeps the reward unbiased."
-                )
-            self._drifting &= mean > standard_error
-
-    def _append(self, text: str) -> None:
-        if self._path:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab", buffering=0) as file:  # One write, so that processes' lines do not interleave.
-                file.write(text.encode())
+    def _correct(self, values: Sequence[float], batch: Batch, verdicts: dict[int, float | None]) -> list[float]:
+        self._wrong = min([self._wrong, *(y for y in verdicts.values() if y is not None)])
+        rewards = list(values)
+        for row, verdict in verdicts.items():
+            # If a failure kept v, the policy could get round the audit by making the judge fail.
+            y = self._wrong if verdict is None else verdict
+            rewards[row] = y if row in batch.validation else values[row] + (y - values[row]) / self.share
+        self._log.record(values, batch, verdicts)
+        return rewards
 
 
-def _as_line(item: Transcript, label: float) -> str:
-    row = {"prompt": item.prompt, "completion": item.completion, "label": label, "finished": item.finished}
-    options = {"tools": item.tools, "chat_template_kwargs": item.template_kwargs}
-    return json.dumps(row | {name: cell for name, cell in options.items() if cell}, default=_plain) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _by_row(rows: list[int], verdicts: Any) -> dict[int, float | None]:
+    """None where the judge gave no finite number."""
+    try:
+        given = {row: math.nan if y is None else float(y) for row, y in zip(rows, verdicts, strict=True)}
+    except (TypeError, ValueError) as error:
+        raise RunError(f"the judge must return a number or None for each of its {len(rows)} roll-outs") from error
+    return {row: y if math.isfinite(y) else None for row, y in given.items()}
 
 
 @cache

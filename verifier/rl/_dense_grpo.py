@@ -1,5 +1,6 @@
 """GRPO with credit for each token, from the verifier as a frozen critic."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from trl import GRPOTrainer
 
-from verifier.rl._shared import Verifier, connect, rewards
+from verifier.rl._reward import Verifier, all_scored, connect
 from verifier.runtime.errors import UserError
 
 MIN_SCALE = 0.1
@@ -15,7 +16,7 @@ MIN_SCALE = 0.1
 
 
 def generalized_advantages(values: list[float], start: float, gae_lambda: float) -> np.ndarray:
-    """GAE with no discount. A token's surprise is how far it moves the value, and the last value is the return."""
+    """GAE with no discount. A token's TD error is how far it moves the value."""
     advantages = np.diff([start, *values])
     for t in reversed(range(len(values) - 1)):
         advantages[t] += gae_lambda * advantages[t + 1]
@@ -55,17 +56,28 @@ class DenseGRPOTrainer(GRPOTrainer):
             for part in ("prompt", "completion")
         )
         rows = [row for row, ids in enumerate(completions) if ids]  # TRL can mask a whole completion.
-        values = rewards(self._critic.token_values([prompts[row] for row in rows], [completions[row] for row in rows]))
+        scored = self._critic.token_values([prompts[row] for row in rows], [completions[row] for row in rows])
+        token_values = dict(zip(rows, all_scored(scored), strict=True))
         # The model is not trained on prompts, so a prompt's value is the mean after its replies' first tokens.
         firsts = defaultdict(list)
-        for row, own in zip(rows, values, strict=True):
-            firsts[tuple(prompts[row])].append(own[0])
+        for row, values in token_values.items():
+            firsts[tuple(prompts[row])].append(values[0])
         advantages = np.zeros(batch["completion_ids"].shape)
-        corrections = next(filter(None, (getattr(reward, "_corrections", None) for reward in self.reward_funcs)), None)
-        for row, own in zip(rows, values, strict=True):
+        corrections = self._corrections() or [0.0] * len(completions)
+        for row, values in token_values.items():
             start = float(np.mean(firsts[tuple(prompts[row])]))
-            audited = [*own[:-1], own[-1] + corrections[row]] if corrections else own  # The return is the reward.
-            advantages[row, : len(own)] = generalized_advantages(audited, start, self._gae_lambda)
+            # Lambda would decay the audit's correction, so it is added whole to every token.
+            advantages[row, : len(values)] = generalized_advantages(values, start, self._gae_lambda) + corrections[row]
         if self.scale_rewards != "none":
-            advantages /= max(MIN_SCALE, np.sqrt(np.square(advantages).sum() / max(1, sum(map(len, values)))))
+            advantages /= max(MIN_SCALE, self._root_mean_square(advantages, sum(map(len, completions))))
         return torch.from_numpy(advantages)
+
+    def _corrections(self) -> list[float] | None:
+        """What a `VerifierReward`'s audit has just added to each roll-out's value."""
+        return next(filter(None, (getattr(reward, "_corrections", None) for reward in self.reward_funcs)), None)
+
+    def _root_mean_square(self, advantages: np.ndarray, tokens: int) -> float:
+        """Over all ranks, since one rank's few audits would dominate its own."""
+        sums = torch.tensor([np.square(advantages).sum(), tokens], dtype=torch.float32, device=self.accelerator.device)
+        squares, count = self.accelerator.reduce(sums, "sum").tolist()
+        return math.sqrt(squares / max(1, count))

@@ -1,40 +1,65 @@
 """One of the graders that `--grader` names, as an audit's judge."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from verifier.data.labels import UNFINISHED
-from verifier.data.reasoning import opens_reasoning
-from verifier.grading.grader_pool import Grader
-from verifier.grading.graders import check_gold
+from verifier.data.labels import INCORRECT, UNFINISHED
+from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
+from verifier.data.rows.messages import as_content
+from verifier.data.transcript import Transcript
+from verifier.grading.grader_pool import shared_grader
+from verifier.grading.graders import check_gold, is_built_in
+from verifier.rl._batch import Batch
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure
 
+if TYPE_CHECKING:
+    from verifier.data.render.prompt_format import PromptFormat
+
 GOLD_COLUMNS = ("answer", "ground_truth", "solution", "reward_model")
-TIME_LIMIT = 10.0
 
 
 class GraderJudge:
-    def __init__(self, name: str, fork: bool) -> None:
-        self._name, self.grader = name, Grader(name, TIME_LIMIT, fork)
+    def __init__(self, name: str, fork: bool, prompt_format: "PromptFormat | None") -> None:
+        """`prompt_format` stands for the policy's, where a prompt comes as messages."""
+        self._name, self._prompt_format = name, prompt_format
+        self._grader = shared_grader(name, fork)
 
-    def __call__(
-        self, prompts: list[Any], completions: list[Any], finished: list[bool], **columns: Any
-    ) -> list[float | None]:
-        """None where grading hangs or raises. A reply that was cut off has failed."""
+    def __call__(self, batch: Batch, rows: list[int]) -> list[float | None]:
+        """A reply that was cut off is wrong. So is one that a built-in grader fails on; the user's gives None."""
+        golds = self._golds(batch.columns_at(rows))
+        items = [batch.as_written(row) if batch.as_written else batch.roll_outs[row] for row in rows]
+        replies = [_last_reply(item.completion) for item in items]
+        texts = [reply["content"] if item.finished else None for item, reply in zip(items, replies, strict=True)]
+        opened = [self._opens(item) and not _is_parsed(reply) for item, reply in zip(items, replies, strict=True)]
+        labels = self._grader.grade(list(zip(texts, golds, strict=True)), opened)
+        failed = INCORRECT if is_built_in(self._name) else None
+        return [failed if isinstance(label, Failure) else label % UNFINISHED for label in labels]
+
+    def _golds(self, columns: dict[str, Any]) -> list[Any]:
         golds = next((columns[name] for name in GOLD_COLUMNS if columns.get(name) is not None), None)
         if golds is None:
             raise UserError(f"the {self._name} judge needs gold answers, in one of {', '.join(GOLD_COLUMNS)}")
         for gold in golds:
             check_gold(gold, self._name)
-        texts = [_text(reply) if ended else None for reply, ended in zip(completions, finished, strict=True)]
-        opened = [isinstance(prompt, str) and opens_reasoning(prompt) for prompt in prompts]
-        labels = self.grader.grade(list(zip(texts, golds, strict=True)), opened)
-        return [None if isinstance(label, Failure) else label % UNFINISHED for label in labels]
+        return golds
+
+    def _opens(self, item: Transcript) -> bool:
+        """Whether the prompt began the reasoning."""
+        if isinstance(item.prompt, str):
+            return opens_reasoning(item.prompt)
+        if not self._prompt_format:
+            return False
+        roll_in = self._prompt_format.render(as_content(item.prompt), "", False, item.tools, item.template_kwargs)[0]
+        return isinstance(roll_in.content, str) and opens_reasoning(roll_in.content)
 
 
-def _text(reply: Any) -> str:
-    if isinstance(reply, str):
-        return reply
-    messages = [reply] if isinstance(reply, dict) else reply
-    content = next((x.get("content") for x in reversed(messages) if x["role"] == "assistant"), None) or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+def _is_parsed(reply: dict[str, Any]) -> bool:
+    """Whether its reasoning has been moved to a field, so that the content is what follows it."""
+    return any(reply.get(name) for name in REASONING_FIELDS)
+
+
+def _last_reply(completion: Any) -> dict[str, Any]:
+    content = as_content(completion)
+    if isinstance(content, str):
+        return {"content": content}
+    return next((message for message in reversed(content) if message["role"] == "assistant"), {"content": ""})

@@ -6,7 +6,8 @@ from typing import Any
 
 from verifier.data.transcript import Finished, TemplateKwargs, Tools, as_transcripts
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._shared import Verifier, connect, make_audit, rewards
+from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._reward import Verifier, make_reward
 
 
 class VerifierBatches:
@@ -19,9 +20,10 @@ class VerifierBatches:
         judge: Judge | str | None = None,
         audit_share: float = SHARE,
         audit_path: str | Path | None = None,
+        audit_seed: int | None = None,
     ) -> None:
-        self._scoring, self._tools, self._options = connect(verifier), tools, chat_template_kwargs
-        self._audit = make_audit(judge, audit_share, audit_path)
+        self._tools, self._options = tools, chat_template_kwargs
+        self._reward = make_reward(verifier, judge, audit_share, audit_path, audit_seed)
 
     def __call__(
         self, messages: list[Any], completions: Sequence[Any], finished: Finished = True, **problem: Any
@@ -30,15 +32,14 @@ class VerifierBatches:
 
         The problem's other fields, such as `answer=`, go to the judge.
         """
-        replies = [
-            {"role": "assistant", "content": reply} if isinstance(reply, str) else reply for reply in completions
-        ]
-        roll_outs = [messages] * len(replies), [[reply] if isinstance(reply, dict) else reply for reply in replies]
-        options: dict[str, Any] = {"finished": finished, "tools": self._tools, "chat_template_kwargs": self._options}
-        values = rewards(self._scoring.score(*roll_outs, **options))
-        if self._audit:
-            columns = {name: [cell] * len(replies) for name, cell in problem.items()}
-            values = self._audit.rewards(values, as_transcripts(*roll_outs, **options), **columns)
+        replies = [{"role": "assistant", "content": x} if isinstance(x, str) else x for x in completions]
+        turns, count = [[reply] if isinstance(reply, dict) else reply for reply in replies], len(replies)
+        items = as_transcripts(
+            [messages] * count, turns, finished, tools=self._tools, chat_template_kwargs=self._options
+        )
+        columns = {name: [cell] * count for name, cell in problem.items()}
+        rewards, _ = self._reward(Batch(items, columns, validation=validation_rows([problem] * count)))
         return [
-            {"messages": messages, "completion": x, "reward": value} for x, value in zip(replies, values, strict=True)
+            {"messages": messages, "completion": reply, "reward": reward}
+            for reply, reward in zip(replies, rewards, strict=True)
         ]

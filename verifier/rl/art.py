@@ -8,7 +8,8 @@ from verifier.data.endings import FINISH_REASONS
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import Tools, Transcript
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._shared import Verifier, connect, make_audit, rewards
+from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._reward import Verifier, make_reward
 
 
 class VerifierHook:
@@ -27,36 +28,31 @@ class VerifierHook:
         judge: Judge | str | None = None,
         audit_share: float = SHARE,
         audit_path: str | Path | None = None,
+        audit_seed: int | None = None,
     ) -> None:
-        self._scoring, self._tools, self._options = connect(verifier), tools, dict(chat_template_kwargs or {})
-        self._audit = make_audit(judge, audit_share, audit_path)
+        self._tools, self._options = tools, dict(chat_template_kwargs or {})
+        self._reward = make_reward(verifier, judge, audit_share, audit_path, audit_seed)
 
     async def __call__(self, group: Any) -> Any:
-        items = [_from_exchanges(x) if getattr(x, "exchanges", None) else _from_choices(x) for x in group.trajectories]
-        items = [
-            x._replace(
-                tools=_type_first(x.tools) or self._tools, template_kwargs=self._options | (x.template_kwargs or {})
-            )
-            for x in items
-        ]
-        values = rewards(
-            await self._scoring.ascore(
-                [item.prompt for item in items],
-                [item.completion for item in items],
-                finished=[item.finished for item in items],
-                tools=[item.tools for item in items],
-                chat_template_kwargs=[item.template_kwargs for item in items],
-            )
+        trajectories = list(group.trajectories)
+        metadata = [getattr(trajectory, "metadata", {}) for trajectory in trajectories]
+        columns = {key: [fields.get(key) for fields in metadata] for key in set().union(*metadata)}
+        batch = Batch(
+            [self._transcript(trajectory) for trajectory in trajectories],
+            columns | {"trajectories": trajectories},
+            validation=validation_rows(metadata),
         )
-        if self._audit:
-            trajectories = list(group.trajectories)
-            columns = {key: [x.metadata.get(key) for x in trajectories] for x in trajectories for key in x.metadata}
-            values = await self._audit.arewards(values, items, **columns | {"trajectories": trajectories})
-            for trajectory in trajectories:
-                trajectory.metrics |= {f"audit_{name}": figure for name, figure in self._audit.metrics().items()}
-        for trajectory, value in zip(group.trajectories, values, strict=True):
-            trajectory.reward = value
+        rewards, _ = await self._reward.acall(batch)
+        for trajectory, reward in zip(trajectories, rewards, strict=True):
+            trajectory.reward = reward
+            if metrics := self._reward.metrics("audit_"):
+                trajectory.metrics |= metrics
         return group
+
+    def _transcript(self, trajectory: Any) -> Transcript:
+        item = _from_exchanges(trajectory) if getattr(trajectory, "exchanges", None) else _from_choices(trajectory)
+        options = self._options | (item.template_kwargs or {})
+        return item._replace(tools=_type_first(item.tools) or self._tools, template_kwargs=options)
 
 
 def _from_choices(trajectory: Any) -> Transcript:

@@ -1,4 +1,4 @@
-"""The verifier as a reward transform for torchrl's chat environments."""
+"""The verifier as a reward transform for torchrl's chat environments, and advantages that keep an audit whole."""
 
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,15 @@ import torch
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import TemplateKwargs, Tools, as_transcripts
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._shared import Verifier, connect, make_audit, rewards
+from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._reward import Verifier, make_reward
 from verifier.runtime.errors import require_extra
 
 require_extra("torchrl")
 
 from torchrl.data import Unbounded  # noqa: E402
 from torchrl.envs import Transform  # noqa: E402
+from torchrl.objectives.llm import MCAdvantage  # noqa: E402
 
 
 class VerifierTransform(Transform):
@@ -32,27 +34,54 @@ class VerifierTransform(Transform):
         judge: Judge | str | None = None,
         audit_share: float = SHARE,
         audit_path: str | Path | None = None,
+        audit_seed: int | None = None,
     ) -> None:
         super().__init__(in_keys=[("history", "full")], out_keys=["reward"])
-        self._scoring, self._tools, self._options = connect(verifier), tools, chat_template_kwargs
-        self._audit = make_audit(judge, audit_share, audit_path)
+        self._tools, self._options = tools, chat_template_kwargs
+        self._reward = make_reward(verifier, judge, audit_share, audit_path, audit_seed)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         histories = _histories(tensordict["history", "full"])
         prompts, completions = zip(*(split_chat(list(map(_message, turns))) for turns in histories), strict=True)
         flags = tensordict.get("finished", None)
         finished = [bool(turns[-1].is_complete) for turns in histories] if flags is None else flags.flatten().tolist()
-        options: dict[str, Any] = {"finished": finished, "tools": self._tools, "chat_template_kwargs": self._options}
-        values = rewards(self._scoring.score(prompts, completions, **options))
-        if self._audit:
-            golds = [row["answer"] for row in tensordict.reshape(-1).unbind(0)] if "answer" in tensordict else None
-            values = self._audit.rewards(values, as_transcripts(prompts, completions, **options), answer=golds)
-        reward = torch.tensor(values, device=next_tensordict.device)
+        items = as_transcripts(prompts, completions, finished, tools=self._tools, chat_template_kwargs=self._options)
+        answers, splits = _column(tensordict, "answer"), _column(tensordict, "split")
+        validation = validation_rows([{"split": split} for split in splits or ()])
+        rewards, _ = self._reward(Batch(items, {"answer": answers}, validation=validation))
+        reward = torch.tensor(rewards, device=next_tensordict.device)
         return next_tensordict.set("reward", reward.view(*next_tensordict.batch_size, 1, 1))
 
     def transform_reward_spec(self, reward_spec: Any) -> Any:
         reward_spec["reward"] = Unbounded((*reward_spec.shape, 1, 1), device=reward_spec.device)
         return reward_spec
+
+
+class CenteredAdvantage(MCAdvantage):
+    """`MCAdvantage` without its division by the group's deviation, which would shrink the audit's correction."""
+
+    def _inv_call_single(self, tensordict: Any) -> Any:
+        group = super()._inv_call_single(tensordict)
+        if group is not None:
+            steps = group.unbind(0)
+            deviation = self._compared(steps).std().clamp_min(1e-6)  # what it has divided by
+            for step in steps:
+                step[self.advantage_key].mul_(deviation)
+        return group
+
+    def _compared(self, steps: list[Any]) -> torch.Tensor:
+        """Every step's reward, or with `trajectory_return` every trajectory's return."""
+        trajectories: list[list[torch.Tensor]] = [[]]
+        for step in steps:
+            trajectories[-1].append(step[self.rewards_key].flatten())
+            if step[self.done_key].all():
+                trajectories.append([])
+        rewards = [torch.cat(trajectory) for trajectory in trajectories if trajectory]
+        return self._trajectory_returns(rewards) if self.trajectory_return else torch.cat(rewards)
+
+
+def _column(tensordict: Any, key: str) -> list[Any] | None:
+    return [row[key] for row in tensordict.reshape(-1).unbind(0)] if key in tensordict else None
 
 
 def _histories(history: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """The verifier as a reward function for TRL."""
 
+import importlib
 import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -8,16 +9,15 @@ from typing import Any
 
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
-from verifier.rl._audit import SHARE, Audit, Judge
-from verifier.rl._shared import (
-    Verifier,
-    connect,
-    make_audit,
-    refuse_group_scaling,
-    rewards,
-    shares_tokenizer,
-)
+from verifier.rl._audit import SHARE, Judge
+from verifier.rl._batch import Batch
+from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer
+from verifier.rl._reward import Verifier, make_reward
+from verifier.rl._trl_trainer import is_validating, keep_audit_whole, log_audit, warn_of_unseen_trainer
 from verifier.runtime.errors import require_extra
+
+_NEED_TRL = {"DenseGRPOTrainer": "_dense_grpo", "CenteredRolloutLoop": "_async_grpo"}
+"""These are imported on first use, as the reward alone needs neither TRL nor torch."""
 
 
 class VerifierReward:
@@ -40,14 +40,20 @@ class VerifierReward:
         judge: Judge | str | None = None,
         audit_share: float = SHARE,
         audit_path: str | Path | None = None,
+        audit_seed: int | None = None,
     ) -> None:
         self._source, self._tokenizer = verifier, tokenizer
         self._tools, self._options = _schemas(tools), dict(chat_template_kwargs or {})
-        self._scoring = connect(verifier)
         self._shared: dict[Any, bool] = {}  # by the policy's tokenizer
-        self._auditing: dict[str, Any] = {"judge": judge, "audit_share": audit_share, "audit_path": audit_path}
-        self._audit = make_audit(judge, audit_share, audit_path)
-        self._seeded = False
+        self._auditing: dict[str, Any] = {
+            "judge": judge,
+            "audit_share": audit_share,
+            "audit_path": audit_path,
+            "audit_seed": audit_seed,
+        }
+        self._reward = make_reward(verifier, **self._auditing)
+        self._scoring = self._reward.scoring
+        self._called = False
         self._corrections: list[float] | None = None
         """What the audit added to each value of the last call, for dense credit."""
 
@@ -56,57 +62,65 @@ class VerifierReward:
         return make, (self._source, self._tokenizer)
 
     def __call__(
-        self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None = None, **_: Any
+        self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None = None, **columns: Any
     ) -> list[float]:
-        trainer = getattr(_.get("log_metric"), "__self__", None)  # TRL passes no trainer, but one of its methods.
-        if self._audit and not self._seeded:
-            self._begin_audit(self._audit, trainer, _.get("trainer_state"))
-        values, items = self._values(prompts, completions, completion_ids, trainer)
-        if not self._audit:
-            return values
-        audited = self._audit.rewards(values, items, completion_ids=completion_ids, **_)
-        self._corrections = [reward - value for reward, value in zip(audited, values, strict=True)]
-        if log_metric := _.get("log_metric"):
-            for name, figure in (self._audit.metrics() | {"value": sum(values) / len(values)}).items():
-                log_metric(f"audit/{name}", figure)
-        return audited
+        log_metric = columns.get("log_metric")
+        trainer = getattr(log_metric, "__self__", None)  # TRL passes no trainer, but one of its methods.
+        step = getattr(columns.get("trainer_state"), "global_step", None)
+        if self._reward.is_sampled:
+            self._guard_audit(trainer, step, looks_async=completion_ids is not None and not log_metric)
 
-    def _begin_audit(self, audit: Audit, trainer: Any, state: Any) -> None:
-        """The draws follow the run's seed, and a resumed run does not repeat its first ones."""
-        args = getattr(trainer, "args", None)
-        if getattr(args, "scale_rewards", None) == "group":
-            refuse_group_scaling(audit, 'GRPOConfig(scale_rewards="batch")')
-        if getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum":
-            refuse_group_scaling(audit, 'GRPOConfig(multi_objective_aggregation="sum_then_normalize")')
-        if args:
-            audit.reseed((args.seed, args.process_index, getattr(state, "global_step", 0)))
-        self._seeded = True
-
-    def _values(
-        self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None, trainer: Any
-    ) -> tuple[list[float], list[Transcript]]:
-        """Each roll-out's value, and the roll-outs as TRL gave them."""
         policy = self._tokenizer or getattr(trainer, "processing_class", None)
         policy = getattr(policy, "tokenizer", policy)  # a multimodal processor's
-        tokenizer = completion_ids and (policy or self._own_tokenizer_if_it_fits(completions, completion_ids))
-        finished = (
-            [policy_endings(tokenizer).ids_have_stopped(ids) for ids in completion_ids or ()] if tokenizer else True
-        )
+        template = getattr(trainer, "chat_template", None)
+        items, scored = self._transcripts(prompts, completions, completion_ids, trainer, policy)
 
+        def written(row: int) -> Transcript:
+            return as_written(policy, items[row], completion_ids[row] if completion_ids else None, template)
+
+        batch = Batch(
+            items,
+            columns | {"completion_ids": completion_ids},
+            scored=scored,
+            as_written=written if policy else None,
+            validation=range(len(items)) if is_validating(trainer) else (),
+            step=step,
+        )
+        rewards, values = self._reward(batch)
+        if self._reward.audit:
+            self._corrections = [reward - value for reward, value in zip(rewards, values, strict=True)]
+            if log_metric:
+                log_audit(log_metric, self._reward.metrics("audit/"), values)
+        return rewards
+
+    def _guard_audit(self, trainer: Any, step: int | None, looks_async: bool) -> None:
+        first_call, self._called = not self._called, True
+        if looks_async and first_call:
+            warn_of_unseen_trainer()
+        if self._reward.audit and hasattr(trainer, "args"):
+            keep_audit_whole(trainer, self._reward.audit.share)
+            if first_call:  # With the step, so that a resumed run does not repeat its first draws.
+                self._reward.audit.draw_apart(trainer.args.process_index, step or 0)
+
+    def _transcripts(
+        self, prompts: list[Any], completions: list[Any], ids: list[list[int]] | None, trainer: Any, policy: Any
+    ) -> tuple[list[Transcript], list[Transcript]]:
+        """The roll-outs as TRL gave them, and as the verifier reads them: in the policy's own ids, where it can."""
+        tokenizer = ids and (policy or self._own_tokenizer_if_it_fits(completions, ids))
+        finished = [policy_endings(tokenizer).ids_have_stopped(reply) for reply in ids or ()] if tokenizer else True
         tools, options = [self._tools] * len(prompts), self._options
         if templated := not any(isinstance(prompt, str) for prompt in prompts):  # TRL's template is for messages only.
             tools = [seen or self._tools for seen in _trainers_tools(trainer, len(prompts))]
             options = options | (getattr(trainer, "chat_template_kwargs", None) or {})
         items = as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=options)
-        if templated and completion_ids and tokenizer and (not policy or self._is_shared(policy)):
-            completions = completion_ids
-            template = getattr(trainer, "chat_template", None)
-            if policy and (template or policy.chat_template) and not self._adds_to_prompts:
-                render = partial(policy.apply_chat_template, chat_template=template, add_generation_prompt=True)
-                seen = [render(x, tools=y, return_dict=False, **options) for x, y in zip(prompts, tools, strict=True)]
-                return rewards(self._scoring.score(seen, completions)), items
-        values = self._scoring.score(prompts, completions, finished=finished, tools=tools, chat_template_kwargs=options)
-        return rewards(values), items
+        if not (templated and ids and tokenizer) or (policy and not self._is_shared(policy)):
+            return items, items
+
+        template = getattr(trainer, "chat_template", None)
+        if policy and (template or policy.chat_template) and not self._adds_to_prompts:
+            seen = [render_prompt(policy, item, template, tokenize=True) for item in items]
+            return items, as_transcripts(seen, ids, True)
+        return items, [item._replace(completion=reply) for item, reply in zip(items, ids, strict=True)]
 
     def _is_shared(self, tokenizer: Any) -> bool:
         if tokenizer not in self._shared:
@@ -129,7 +143,7 @@ class VerifierReward:
         warnings.warn(
             "the policy's ids are not the verifier's, so a reply that was cut off is scored as if it had ended: "
             "pass VerifierReward(..., tokenizer=the policy's)",
-            stacklevel=3,
+            stacklevel=4,
         )
         return None
 
@@ -152,9 +166,7 @@ def _schemas(tools: Tools) -> list[Any] | None:
 
 
 def __getattr__(name: str) -> Any:
-    if name != "DenseGRPOTrainer":
+    if name not in _NEED_TRL:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_extra("trl")
-    from verifier.rl._dense_grpo import DenseGRPOTrainer  # It needs torch and TRL, and the reward does not.
-
-    return DenseGRPOTrainer
+    return getattr(importlib.import_module(f"verifier.rl.{_NEED_TRL[name]}"), name)

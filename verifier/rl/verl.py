@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -12,67 +13,67 @@ from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Transcript
-from verifier.rl._audit import SHARE
-from verifier.rl._shared import connect, make_audit, refuse_group_scaling, rewards, shares_tokenizer
+from verifier.rl._audit_metrics import METRICS
+from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._policy_tokenizer import as_written, shares_tokenizer
+from verifier.rl._reward import group_scaling_message, make_reward
+from verifier.runtime.errors import UserError
+
+_CURE = "set algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=False"
 
 
 class VerifierRewardManager(RewardManagerBase):
     def __init__(self, config: Any, tokenizer: Any, compute_score: Any = None, **_: Any) -> None:
         super().__init__(config, tokenizer, compute_score)
-        self._scoring = connect(config.reward.reward_kwargs.verifier)
-        self._tools = _setting(config, "reward.reward_kwargs.tools")
-        self._options = _setting(config, "data.apply_chat_template_kwargs")
-        judge, share, path = (
-            _setting(config, f"reward.reward_kwargs.{x}") for x in ("judge", "audit_share", "audit_path")
-        )
-        worker = ray.get_runtime_context().get_actor_name() if ray.is_initialized() else None
         self._compute_score = compute_score
-        judge = self._by_compute_score if judge == "compute_score" else judge
-        self._audit = make_audit(judge, SHARE if share is None else share, path, worker)
-        by_group = str(_setting(config, "algorithm.adv_estimator")).lower().startswith(("grpo", "gdpo"))
-        if self._audit and by_group and _setting(config, "algorithm.norm_adv_by_std_in_grpo") is not False:
-            refuse_group_scaling(self._audit, "algorithm.norm_adv_by_std_in_grpo=False")
+        self._options = _setting(config, "data.apply_chat_template_kwargs")
+        settings = _setting(config, "reward.reward_kwargs")
+        self._tools = settings.get("tools")
+        names = ("judge", "audit_share", "audit_path", "audit_seed")
+        auditing = {name: settings[name] for name in names if settings.get(name) is not None}
+        if auditing.get("judge") == "compute_score":
+            auditing["judge"] = self._by_compute_score
+        worker = ray.get_runtime_context().get_actor_name() if ray.is_initialized() else None
+        self._reward = make_reward(config.reward.reward_kwargs.verifier, **auditing, worker=worker)
+        if self._reward.is_sampled:
+            _check_estimator(config)
 
     async def run_single(self, data: Any) -> dict[str, Any]:
-        item = data[-1:][0]
-        ids = _unpadded(item, "response")
-        if self._reads_prompt_ids:
-            values = await self._scoring.ascore([_unpadded(item, "prompt")], [ids])
-        else:
-            values = await self._scoring.ascore(
-                [[dict(message) for message in item.non_tensor_batch["raw_prompt"]]],
-                [ids if self._reads_ids else self.tokenizer.decode(ids, skip_special_tokens=True)],
-                finished=policy_endings(self.tokenizer).ids_have_stopped(ids),
-                tools=self._tools,
-                chat_template_kwargs=self._options,
-            )
-        (value,) = rewards(values)
-        if not self._audit:
-            return {"reward_score": value, "reward_extra_info": {"verifier": value}}
+        (reward,), (value,) = await self._reward.acall(self._as_batch(data))
+        extra_info = {"verifier": value}
+        if self._reward.audit:
+            # verl wants the same keys of every sample. It reports `acc` at validation, where the reward is the label.
+            undefined = {f"audit_{name}": math.nan for name in METRICS}
+            extra_info |= {"acc": reward} | undefined | self._reward.metrics("audit_")
+        return {"reward_score": reward, "reward_extra_info": extra_info}
 
-        fields, text = item.non_tensor_batch, self.tokenizer.decode(ids, skip_special_tokens=True)
-        prompt = [dict(message) for message in fields["raw_prompt"]]
-        (reward,) = await self._audit.arewards(
-            [value],
-            [
-                Transcript(
-                    prompt,
-                    text,
-                    policy_endings(self.tokenizer).ids_have_stopped(ids),
-                    tools=self._tools,
-                    template_kwargs=self._options,
-                )
-            ],
-            ground_truth=[fields.get("reward_model", {}).get("ground_truth")],
-            data_source=[fields.get("data_source")],
-            extra_info=[fields.get("extra_info", {})],
+    def _as_batch(self, data: Any) -> Batch:
+        sample = data[-1:][0]
+        fields, ids = sample.non_tensor_batch, _unpadded(sample, "response")
+        item = Transcript(
+            [dict(message) for message in fields.get("raw_prompt", ())],
+            self.tokenizer.decode(ids, skip_special_tokens=True),
+            policy_endings(self.tokenizer).ids_have_stopped(ids),
+            tools=self._tools,
+            template_kwargs=self._options,
         )
-        # verl wants the same keys of every sample.
-        drift = dict.fromkeys(["true_accuracy", "overestimate", "auroc"], math.nan) | self._audit.metrics()
-        return {
-            "reward_score": reward,
-            "reward_extra_info": {"verifier": value} | {f"audit_{x}": y for x, y in drift.items()},
+        if self._reads_prompt_ids:
+            scored = Transcript(_unpadded(sample, "prompt"), ids)
+        else:
+            scored = item._replace(completion=ids) if self._reads_ids else item
+        columns = {
+            "ground_truth": [fields.get("reward_model", {}).get("ground_truth")],
+            "data_source": [fields.get("data_source")],
+            "extra_info": [fields.get("extra_info", {})],
         }
+        return Batch(
+            [item],
+            columns,
+            scored=[scored],
+            as_written=lambda _: as_written(self.tokenizer, item, ids),
+            validation={0} if data.meta_info.get("validate") else validation_rows(columns["extra_info"]),
+            step=fields.get("global_steps"),
+        )
 
     async def _by_compute_score(
         self, completions: Any, ground_truth: Any, data_source: Any, extra_info: Any, **_: Any
@@ -83,17 +84,31 @@ class VerifierRewardManager(RewardManagerBase):
 
             self._compute_score = default_compute_score
         sample = {"data_source": data_source[0], "ground_truth": ground_truth[0], "extra_info": extra_info[0]}
-        result = await asyncio.to_thread(self._compute_score, solution_str=completions[0], **sample)
-        result = await result if inspect.isawaitable(result) else result
+        try:
+            result = await asyncio.to_thread(self._compute_score, solution_str=completions[0], **sample)
+            result = await result if inspect.isawaitable(result) else result
+        except Exception as error:  # verl would drop the group, so a reply that breaks the judge would go unpunished.
+            warnings.warn(f"compute_score raised {error!r}, so the roll-out counts as wrong", stacklevel=1)
+            return [None]
         return [result["score"] if isinstance(result, dict) else result]
 
     @cached_property
     def _reads_ids(self) -> bool:
-        return shares_tokenizer(self._scoring, self.tokenizer)
+        return shares_tokenizer(self._reward.scoring, self.tokenizer)
 
     @cached_property
     def _reads_prompt_ids(self) -> bool:
-        return self._reads_ids and not self._scoring.adds_to_prompts()
+        return self._reads_ids and not self._reward.scoring.adds_to_prompts()
+
+
+def _check_estimator(config: Any) -> None:
+    """Of the estimators that scale by group, verl passes `norm_adv_by_std_in_grpo` on to plain GRPO alone."""
+    estimator = str(_setting(config, "algorithm.adv_estimator")).lower()
+    if estimator == "grpo_passk":
+        raise UserError(f"grpo_passk rewards a group's largest reward, which under an audit is mostly noise: {_CURE}")
+    only_centres = estimator == "grpo" and _setting(config, "algorithm.norm_adv_by_std_in_grpo") is False
+    if estimator.startswith(("grpo", "gdpo")) and not only_centres:
+        raise UserError(group_scaling_message(_CURE))
 
 
 def _setting(config: Any, key: str) -> Any:

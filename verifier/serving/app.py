@@ -8,8 +8,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from dataclasses import asdict, replace
-from functools import cache, partial
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import prometheus_client as prometheus
@@ -19,15 +19,18 @@ from starlette.requests import ClientDisconnect
 
 from verifier.data.example import Example
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.transcript import Transcript
+from verifier.data.transcript import Transcript, as_transcripts
 from verifier.inference.base import Extras, Score
 from verifier.inference.engine import default_device, load_engine
 from verifier.inference.scorer import adds_to_prompts
 from verifier.models.io.folders import find_model
-from verifier.rl._audit import Audit
+from verifier.rl._audit_metrics import METRICS
+from verifier.rl._batch import Batch
+from verifier.rl._reward import Reward, Rewarded
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, printable
 from verifier.runtime.errors import RunError, UserError
+from verifier.serving.audit import make_audit
 from verifier.serving.config import ServeConfig
 from verifier.serving.protocol import (
     RewardRequest,
@@ -35,7 +38,7 @@ from verifier.serving.protocol import (
     ScoreRequest,
     ScoreResponse,
     SlimeRequest,
-    for_the_judge,
+    reward_batch,
     reward_transcripts,
 )
 from verifier.serving.request_batcher import RequestBatcher, count_tokens
@@ -45,18 +48,11 @@ _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more tha
 _GPU_MICRO_BATCH = 32768  # Half of the engine's default, since a short request waits for the pass that is running.
 _UPLOAD_SLACK = 10.0  # seconds by which an upload may fall behind this rate:
 _UPLOAD_RATE = 1 << 14  # bytes a second
-_AUDIT_METRICS = {
-    "judged": "Roll-outs that the judge has labelled.",
-    "failures": "Roll-outs on which the judge gave no verdict.",
-    "true_accuracy": "The mean label of the latest judged roll-outs.",
-    "overestimate": "Their mean value less their mean label.",
-    "auroc": "Of their values against their labels.",
-}
 
 
 class Service:
-    def __init__(self, config: ServeConfig, audit: Audit | None = None) -> None:
-        self.config, self._key, self._audit = config, os.environ.get("VERIFIER_API_KEY"), audit
+    def __init__(self, config: ServeConfig) -> None:
+        self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
         device = default_device()
         if device.type == "cuda":
             config = replace(config, micro_batch_tokens=config.micro_batch_tokens or _GPU_MICRO_BATCH)
@@ -66,6 +62,8 @@ class Service:
         self.weights, self.adds_to_prompts = engine.weights, adds_to_prompts(self.encoder)
         if engine.device.type == "cpu":
             keep_freed_memory()
+        self.policy_format = _load_policy_format(config.policy_tokenizer_path)
+        self._audit = audit = make_audit(config, self.policy_format or self.encoder.prompt_format)
         self._requests_in_hand = self._bytes_in_hand = 0
 
         self.registry = registry = prometheus.CollectorRegistry()
@@ -79,7 +77,7 @@ class Service:
         in_hand.set_function(lambda: self._requests_in_hand)
         sizes = [4**i for i in range(7)]
         batches = prometheus.Histogram("verifier_batch_size", "Roll-outs in a batch.", buckets=sizes, registry=registry)
-        for name, meaning in _AUDIT_METRICS.items() if audit else ():
+        for name, meaning in METRICS.items() if audit else ():
             gauge = prometheus.Gauge(f"verifier_audit_{name}", meaning, registry=registry)
             gauge.set_function(partial(lambda audit, name: audit.metrics().get(name, math.nan), audit, name))
         self._batcher = RequestBatcher(engine, thread, batches.observe)
@@ -121,8 +119,7 @@ class Service:
         self, transcripts: Callable[[], list[Transcript]], count: int, size: int, extras: Extras
     ) -> list[Score | None]:
         """`transcripts` is called once their `count` is accepted, and off the event loop if the body is large."""
-        if count > self.config.max_items:
-            raise HTTPException(413, f"{count} roll-outs are more than the limit of {self.config.max_items}")
+        self._check_count(count)
 
         def encode() -> list[Example | None]:
             return self.encoder.encode(transcripts(), extras)
@@ -137,21 +134,23 @@ class Service:
         return scores
 
     async def reward(
-        self, transcripts: Callable[[], list[Transcript]], count: int, size: int, golds: Any
-    ) -> tuple[list[float], list[float]]:
-        """For an RL stack: each roll-out's reward, and its value, which is the same unless there is an audit."""
-        if self._audit and (not isinstance(golds, list) or len(golds) != count or None in golds):
+        self, transcripts: Callable[[], list[Transcript]], prompts: list[Any], golds: Any, size: int
+    ) -> Rewarded:
+        """For an RL stack. `prompts` and `golds` are the request's."""
+        self._check_count(len(prompts))
+        if self._audit and (not isinstance(golds, list) or len(golds) != len(prompts) or None in golds):
             raise UserError("the server audits with --grader, so each roll-out needs its gold answer as its label")
-        scores = await self.score(transcripts := cache(transcripts), count, size, Extras())
-        if not all(scores):
-            raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
-        if any(x and x.truncated for x in scores):
-            log.warning("only the start of a sequence was scored, and the RL routes' protocols have no flag for that")
-        values = [x.value for x in scores if x]
-        if not self._audit:
-            return values, values
-        items = [for_the_judge(item, self.encoder.prompt_format) for item in transcripts()]
-        return await self._audit.arewards(values, items, answer=golds), values
+
+        def read() -> Batch:
+            items = transcripts()
+            return reward_batch(items, prompts, golds, self.encoder.prompt_format) if self._audit else Batch(items)
+
+        batch = read() if size < _SMALL_BODY else await asyncio.to_thread(read)
+        return await Reward(_RequestScoring(self, size), self._audit).acall(batch)
+
+    def _check_count(self, count: int) -> None:
+        if count > self.config.max_items:
+            raise HTTPException(413, f"{count} roll-outs are more than the limit of {self.config.max_items}")
 
     async def _read(self, request: Request, body: bytearray) -> None:
         self.authorize(request)
@@ -179,6 +178,31 @@ class Service:
             raise HTTPException(408, f"the upload stalled after {len(body)} bytes", {"Connection": "close"}) from None
 
 
+@dataclass(frozen=True)
+class _RequestScoring:
+    """Values for the `Reward` of one request, whose body has `size` bytes."""
+
+    service: Service
+    size: int
+
+    async def ascore(self, **roll_outs: Any) -> list[float]:
+        transcripts = partial(as_transcripts, **roll_outs)
+        scores = await self.service.score(transcripts, len(roll_outs["prompts"]), self.size, Extras())
+        if not all(scores):
+            raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
+        if any(x and x.truncated for x in scores):
+            log.warning("only the start of a sequence was scored, and the RL routes' protocols have no flag for that")
+        return [x.value for x in scores if x]
+
+
+def _load_policy_format(path: str | None) -> PromptFormat | None:
+    if not path:
+        return None
+    if policy_format := PromptFormat.load(find_model(path, weights=False)):
+        return policy_format
+    raise UserError(f"{path} holds no tokenizer")
+
+
 @asynccontextmanager
 async def _while_connected(request: Request) -> AsyncIterator[None]:
     """Cancels the block and raises ClientDisconnect if the client goes. The body must have been read."""
@@ -200,11 +224,7 @@ async def _while_connected(request: Request) -> AsyncIterator[None]:
 
 
 def make_app(service: Service) -> FastAPI:
-    config, policy_format = service.config, None
-    if config.policy_tokenizer_path:
-        policy_format = PromptFormat.load(find_model(config.policy_tokenizer_path, weights=False))
-        if not policy_format:
-            raise UserError(f"{config.policy_tokenizer_path} holds no tokenizer")
+    config, policy_format = service.config, service.policy_format
     app = FastAPI(title="verifier", summary="How likely each roll-out is to end correct.", version="1")
 
     @app.post("/v1/score", openapi_extra=_takes(ScoreRequest), response_model_exclude_unset=True)
@@ -234,7 +254,7 @@ def make_app(service: Service) -> FastAPI:
         """OpenRLHF's remote reward protocol."""
         async with service.admitted(request, RewardRequest) as (body, size):
             transcripts = partial(reward_transcripts, body, service.encoder.prompt_format, policy_format)
-            rewards, values = await service.reward(transcripts, len(body.query), size, body.labels)
+            rewards, values = await service.reward(transcripts, body.prompts, body.labels, size)
             return RewardResponse(rewards=rewards, scores=values, weights=service.weights)
 
     @app.post("/slime", openapi_extra=_takes(SlimeRequest))
@@ -242,7 +262,7 @@ def make_app(service: Service) -> FastAPI:
         """slime's remote reward protocol, whose answer is a bare number. A header names the weights."""
         async with service.admitted(request, SlimeRequest) as (body, size):
             transcripts = partial(body.transcripts, service.encoder.prompt_format, policy_format)
-            (reward,), _ = await service.reward(transcripts, 1, size, [body.label])
+            (reward,), _ = await service.reward(transcripts, [body.prompt], [body.label], size)
             response.headers["Verifier-Weights"] = str(service.weights)
             return reward
 

@@ -25,6 +25,8 @@ class ServeConfig(ScorerConfig):
     """The share of roll-outs that go to --grader."""
     audit_path: Path | None = None
     """Append the judged roll-outs to this JSONL file, which `verifier train` reads."""
+    audit_seed: int | None = None
+    """Makes the audit's draws repeatable. Give each replica another. By default they never repeat."""
     cache_gib: float = 1.0
     """Memory for keys and values, so that a prompt is computed once even across batches."""
     max_body_mib: int = 32
@@ -40,5 +42,6 @@ class ServeConfig(ScorerConfig):
         super().__post_init__()
         check_at_least(self, 1, "max_body_mib", "max_items", "max_request_tokens", "max_queue")
         check_at_least(self, 0, "cache_gib")
-        if not self.grader and (self.audit_path or self.audit_share != ServeConfig.audit_share):
-            raise UserError("--audit-share and --audit-path need --grader")
+        audits = self.audit_path or self.audit_seed is not None or self.audit_share != ServeConfig.audit_share
+        if audits and not self.grader:
+            raise UserError("--audit-share, --audit-path and --audit-seed need --grader")

@@ -1,12 +1,14 @@
 """The bodies of the HTTP routes, and how OpenRLHF's and slime's are read."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
+from verifier.rl._batch import Batch, validation_rows
 from verifier.runtime.errors import UserError
 
 _T = TypeVar("_T")
@@ -103,8 +105,9 @@ def reward_transcripts(
         if not query.startswith(prompt):
             if policy or not (own and own.is_rendered(query)):
                 raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
-            # The last token's value does not depend on where the prompt ends.
-            transcripts.append(Transcript([], query, False))
+            # The last token's value does not depend on where the prompt ends. As text, its turns would be escaped.
+            (ids,) = own.tokenize([own.endings.unpad_end(query)])
+            transcripts.append(Transcript([], ids, False))
         elif policy:
             transcripts.append(Transcript(policy.unrender(prompt), *_without_end(response, policy)))
         elif own and not own.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
@@ -114,7 +117,19 @@ def reward_transcripts(
     return transcripts
 
 
-def for_the_judge(item: Transcript, own: PromptFormat | None) -> Transcript:
+def reward_batch(scored: list[Transcript], prompts: Sequence[Any], golds: list[Any], own: PromptFormat | None) -> Batch:
+    """For an audit. `prompts` are as the request gave them, and so in the policy's own template."""
+    judged = [_for_the_judge(item, own) for item in scored]
+    return Batch(
+        judged,
+        {"answer": golds},
+        scored=scored,
+        as_written=lambda row: judged[row]._replace(prompt=prompts[row]),
+        validation=validation_rows(golds),
+    )
+
+
+def _for_the_judge(item: Transcript, own: PromptFormat | None) -> Transcript:
     """With the reply's text alone, and a flag in place of its end-of-turn token."""
     if item.prompt == []:
         raise UserError("a query does not start with its prompt, so the audit cannot tell where the reply begins")

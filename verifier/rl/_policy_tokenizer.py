@@ -1,0 +1,42 @@
+"""What a policy's own tokenizer tells the adapters that have it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from verifier.data.endings import policy_endings
+from verifier.data.transcript import Transcript
+from verifier.inference.base import Scoring
+from verifier.runtime.errors import UserError
+
+
+def shares_tokenizer(scoring: Scoring, tokenizer: Any) -> bool:
+    """Whether the value model knows every id that a policy with this tokenizer may write, and by the same meaning."""
+    try:
+        scoring.check_tokenizer(tokenizer)
+    except UserError:
+        return False
+    known = scoring.tokenizer()
+    return known is not None and tokenizer.get_vocab().keys() - known.get_vocab().keys() <= {tokenizer.pad_token}
+
+
+def render_prompt(tokenizer: Any, item: Transcript, template: str | None = None, *, tokenize: bool) -> Any:
+    """The prompt's messages as the policy saw them, as ids or as text."""
+    return tokenizer.apply_chat_template(
+        item.prompt,
+        tools=item.tools,
+        chat_template=template,
+        add_generation_prompt=True,
+        tokenize=tokenize,
+        return_dict=False,
+        **item.template_kwargs or {},
+    )
+
+
+def as_written(tokenizer: Any, item: Transcript, ids: Sequence[int] | None, template: str | None = None) -> Transcript:
+    """With the prompt rendered, and a lone reply decoded again, as a stack's text may lack the reasoning's tags."""
+    if not isinstance(item.prompt, str) and (template or tokenizer.chat_template):
+        item = item._replace(prompt=render_prompt(tokenizer, item, template, tokenize=False))
+    if ids and (isinstance(item.completion, str) or len(item.completion) == 1):
+        reply, _ = policy_endings(tokenizer).without_stop(tokenizer.decode(ids))
+        item = item._replace(completion=reply)
+    return item
