@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-stacks lint benchmark gpu-check
+.PHONY: install demo test test-slow test-stacks lint benchmark gpu-check
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 # These stacks' pins exclude ours, so only their own code is installed, beside the environment.
 .venv/stacks: | install

@@ -127,9 +127,10 @@ def test_only_what_the_policy_wrote_counts_by_token_and_the_rest_is_grey(evaluat
     masks = [[1, 0, 0, 1], [1, 1, 1, 1], [0, 0, 0, 0]]
     row = {"roll_in_ids": [9], "roll_outs_ids": [[10, 11, 12, 13]] * 3, "roll_outs_mask": masks, "labels": [1, 0, 0]}
     summary, page = evaluate([row], model_path=value_model)
-    assert read_jsonl(tmp_path / "scored.jsonl")[0]["token_mask"] == masks
+    (scored,) = read_jsonl(tmp_path / "scored.jsonl")
+    assert scored["token_mask"] == [*masks[:2], None] and scored["value"][2] is None  # It has no token to be read at.
     assert [bucket["tokens"] for bucket in summary["by_position"]] == [2, 2]
-    assert sum(attributes.get("class") == "unwritten" for _, attributes in page.tags) == 6
+    assert sum(attributes.get("class") == "unwritten" for _, attributes in page.tags) == 2
 
 
 def test_a_token_mask_hides_values_from_the_metrics_and_the_sharpest_drop(evaluate):

@@ -215,7 +215,8 @@ def _summarize(figures: list[dict[str, float]]) -> dict[str, Any]:
             f"{name}_gain": accuracies[name] - accuracies["majority"] for name in ("best_of_n", "weighted_majority")
         }
     for name, per_problem in accuracies.items():
-        summary[name], *summary["intervals"][name], _ = selection.estimate(per_problem.tolist())
+        bounds = (-1, 1) if name.endswith("_gain") else (0, 1)
+        summary[name], *summary["intervals"][name], _ = selection.estimate(per_problem.tolist(), bounds)
     return summary | {name: int(counts.sum()) for name, counts in columns.items()}
 
 

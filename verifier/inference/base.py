@@ -46,7 +46,7 @@ class Scoring(ABC):
     """`finished` says whether a text completion has ended, and so gets the end-of-turn token. Ids are read as given.
 
     `tools` and `chat_template_kwargs` go to the chat template: one for all items, or one for each.
-    A result is None only where over-long input was to be skipped.
+    A result is None only where over-long input was to be skipped, or every reply is masked.
     """
 
     @abstractmethod

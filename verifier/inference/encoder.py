@@ -60,6 +60,9 @@ class Encoder:
                     raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
                 if extras.prompts_only:
                     encoded.append(self._as_prompt(example))
+                elif not example.spans and example.start < len(example.ids):
+                    warn_once("a roll-out whose every token is masked has no value")
+                    encoded.append(None)
                 else:
                     fitted = self._fit(self._as_trained(example, item))
                     encoded.append(fitted and self._with_reads(fitted, extras))
@@ -72,8 +75,8 @@ class Encoder:
         return self._fit(example)
 
     def _as_trained(self, example: Example, item: Transcript) -> Example:
-        if not example.spans or example.start == len(example.ids):
-            raise UserError("the completion has no token to read a value at: it is empty, or all of it is masked")
+        if example.start == len(example.ids):
+            raise UserError("the completion has no token to read a value at")
         if self.record.tokens == "step_token":
             return up_to_step_token(example, self.tokenizer)
         if self.record.tokens == "chat_end":

@@ -173,11 +173,10 @@ class Job:
             ],
         )
         log.info(f"Wrote {output}: {counts.total():,} roll-outs")
-        for fate in ("truncated", "skipped"):
+        for fate, why in (("truncated", ""), ("skipped", " or all masked")):
             if counts[fate]:
-                log.warning(
-                    f"{counts[fate]:,} roll-outs were longer than {self.encoder.max_length} tokens, and were {fate}"
-                )
+                limit = self.encoder.max_length
+                log.warning(f"{counts[fate]:,} roll-outs were longer than {limit} tokens{why}, and were {fate}")
 
 
 def score_file(
