@@ -18,6 +18,7 @@ from bench.loading import measure_loading
 from bench.races import Track, race_scoring, race_training
 from bench.sampling import race_sampling
 from bench.saving import time_saves
+from bench.traces import race_turns, time_rendering
 
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.io.writers import write_rows
@@ -36,6 +37,7 @@ Workload = Literal[
     "paper-8",
     "turns-4",
     "turns-8",
+    "traces",
     "qwen3.5",
     "reward-model",
     "save",
@@ -82,8 +84,8 @@ def main(config: Config, scratch: Path) -> None:
         write_rows(scratch / f"{name}.jsonl", lambda: rows)
         return workloads.load(str(scratch / f"{name}.jsonl"), None, 16384 if gpu else 1 << 20, problem_key)
 
-    def value_model() -> Path:
-        model, folder = load_model(backbone, Head(3)), Path(tempfile.mkdtemp(dir=scratch))
+    def value_model(lm: Path = backbone) -> Path:
+        model, folder = load_model(lm, Head(3)), Path(tempfile.mkdtemp(dir=scratch))
         save_model(folder, model, model.state_dict())
         return folder
 
@@ -111,6 +113,12 @@ def main(config: Config, scratch: Path) -> None:
             race_scoring("no sharing", backbone, data, 64, 1, track)
         elif name == "search":
             race_search(value_model(), 1024 // shrink, track)
+        elif name == "traces":
+            chatml = PromptFormat.load(find_model(SMOLLM2), chat_template="chatml")
+            assert chatml
+            time_rendering(chatml, config.rounds)
+            lm = workloads.save_backbone(scratch / name, shape, len(chatml.tokenizer))
+            race_turns(value_model(lm), find_model(SMOLLM2), track)
         elif name == "reward-model":
             race_reward_model(backbone, 1024 // shrink, track)
         elif name == "save":

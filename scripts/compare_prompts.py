@@ -1,0 +1,72 @@
+"""What --prompt-value gains and costs on the demo: groups with both outcomes, AUROC, and the time of a step."""
+
+import json
+import time
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import tyro
+
+from verifier import Scorer, Trainer
+from verifier.demo import SAMPLING, TRAIN_FLAGS
+from verifier.evaluation.metrics import spearman
+from verifier.runtime.console import show_table
+
+GROUP, GROUPS = 8, 4
+
+
+def verifier(name: str, *words: object) -> None:
+    import_module(f"verifier.{name}").main(list(map(str, words)))
+
+
+def main(demo: Path, /, seed: int = 0) -> None:
+    """DEMO is a folder that `verifier demo` made, and SEED its seed."""
+    out = demo / "prompts"
+    data = "--model-path", demo / "policy", "--data-path", demo / "roll_outs.parquet", "--seed", seed
+    verifier("train", *data, "--output-dir", out / "model", "--prompt-value", *TRAIN_FLAGS.split())
+    unseen = demo / "unseen_roll_outs.parquet"
+    verifier("evaluate", "--model-path", out / "model", "--data-path", unseen, "--output-dir", out)
+    if not (fresh := out / "roll_outs.parquet").exists():
+        sampling = [f"--{name}={value}" for name, value in SAMPLING.items()]
+        problems = "--data-path", demo / "unseen_problems.jsonl", "--num-roll-ins", 0, "--num-roll-outs", GROUP * GROUPS
+        verifier("collect", "--policy", demo / "policy", "--output-path", fresh, *problems, *sampling)
+
+    rows = pq.read_table(fresh).to_pylist()
+    values = np.array(Scorer.from_pretrained(out / "model").prompt_values([row["prompt"] for row in rows]))
+    correct = np.array([row["labels"] for row in rows]).reshape(len(rows), GROUPS, GROUP) == 1
+    middling = np.argsort(np.abs(values - 0.5))[: len(rows) // 4]
+    results: list[list[object]] = [["rank correlation with the pass rate", spearman(values, correct.mean((1, 2)))]]
+    for size in (2, 4, GROUP):
+        groups = correct.reshape(len(rows), -1, size)
+        mixed = (groups.any(2) & ~groups.all(2)).mean(1)
+        results.append([f"groups of {size} with both outcomes: all prompts", float(mixed.mean())])
+        results.append(["  the quarter whose value is nearest 0.5", float(mixed[middling].mean())])
+        results.append(["  standard error of that", float(mixed[middling].std() / np.sqrt(len(middling)))])
+    for name, folder in (("without", demo), ("with", out)):
+        results.append(
+            [f"within-problem AUROC {name} it", json.loads((folder / "summary.json").read_text())["auroc_within"]]
+        )
+    show_table("The value of a prompt", ["", ""], [*results, ["a step's time with it, over without", step_ratio(demo)]])
+
+
+def step_ratio(demo: Path, steps: int = 150) -> float:
+    """The median over pairs of steps on the same roll-outs, in CPU time."""
+    rows = pq.read_table(demo / "roll_outs.parquet").slice(0, 32 * steps).to_pylist()
+    trainers = [
+        Trainer.from_pretrained(demo / "policy", prompt_value=on, gradient_checkpointing=False) for on in (False, True)
+    ]
+    seconds = np.zeros((steps, 2))
+    for step in range(steps):
+        problems = rows[32 * step : 32 * (step + 1)]
+        batch = [[cell for row in problems for cell in row[key]] for key in ("roll_in_ids", "roll_outs_ids", "labels")]
+        for which in (step % 2, 1 - step % 2):
+            began = time.process_time()
+            trainers[which].step(*batch)
+            seconds[step, which] = time.process_time() - began
+    return float(np.median(seconds[:, 1] / seconds[:, 0]))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
