@@ -181,3 +181,9 @@ def test_a_finish_reason_says_whether_a_reply_has_ended():
     assert [x.ids[-1] == makers.END for x in examples(row, finished_key="why")] == [True] * 3 + [False] * 2
     with pytest.raises(UserError, match="finish reason"):
         examples(row | {"why": ["tired"] * 5}, finished_key="why")
+
+
+@pytest.mark.parametrize("reply", [[{"from": "Oslo", "to": "Rome"}], [{"role": "cook", "name": "A"}], {"steps": [1]}])
+def test_a_reply_in_json_that_is_no_chat_stays_text(reply):
+    (example,) = examples({"prompt": "q", "completion": json.dumps(reply)})
+    assert FORMAT.decode(example.ids[example.start : -1].tolist()) == json.dumps(reply)

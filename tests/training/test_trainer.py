@@ -165,3 +165,15 @@ def test_a_loss_that_would_depend_on_the_packing_is_refused(lm):
 
     with pytest.raises(ValueError, match="one loss for each of the 5 items"):
         Trainer.from_pretrained(lm, objective=Mean()).step(*TEXT)
+
+
+def test_arguments_of_other_types_are_taken_or_refused_by_name(lm, tmp_path):
+    trainer = Trainer.from_pretrained(lm, seed=np.int64(1))
+    for labels in ({0: 1, 1: 1}, 1, None):
+        with pytest.raises(ValueError, match="labels must be a list"):
+            trainer.step(["q", "q"], ["a", "b"], labels)
+    listed = Trainer.from_pretrained(lm, seed=1).step(["q", "q"], ["a", "b"], [0, 1])
+    assert trainer.step(iter("qq"), iter("ab"), iter([0, 1]))["train/loss"] == listed["train/loss"]
+    (tmp_path / ".DS_Store").touch()
+    trainer.save(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()

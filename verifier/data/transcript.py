@@ -44,15 +44,13 @@ class Transcript(NamedTuple):
 
 def as_transcripts(
     prompts: Items,
-    completions: Items | None,
+    completions: Items,
     finished: Finished,
     *,
     tools: Tools = None,
     chat_template_kwargs: TemplateKwargs = None,
 ) -> list[Transcript]:
-    """With no `completions`, each is an empty list of ids."""
-    prompts = as_list(prompts, "prompts")
-    completions = [[]] * len(prompts) if completions is None else as_list(completions, "completions")
+    prompts, completions = as_list(prompts, "prompts"), as_list(completions, "completions")
     flags = [finished] * len(prompts) if isinstance(finished, bool) else as_list(finished, "finished")
     if not len(prompts) == len(completions) == len(flags):
         given = "" if isinstance(finished, bool) else f", with {len(flags)} finished flags"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from verifier.data.render.probes import PROBES
-from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_transcripts
+from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_list, as_transcripts
 from verifier.runtime.errors import UserError
 
 
@@ -132,7 +132,10 @@ class Scoring(ABC):
         self, prompts: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
     ) -> list[float | None]:
         """Each prompt's chance of a correct reply, before any is generated. It needs `train --prompt-value`."""
-        transcripts = as_transcripts(prompts, None, False, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        prompts = as_list(prompts, "prompts")
+        transcripts = as_transcripts(
+            prompts, [[]] * len(prompts), False, tools=tools, chat_template_kwargs=chat_template_kwargs
+        )
         return pick("value", self._details(transcripts, Extras(prompts_only=True)))
 
     def probabilities(

@@ -44,7 +44,7 @@ class ScoreRequest(BaseModel):
             raise UserError("completions: give one for each prompt, or set prompts_only")
         return as_transcripts(
             self.prompts,
-            None if self.prompts_only else self.completions,
+            [[]] * len(self.prompts) if self.prompts_only else self.completions or [],
             self.finished,
             tools=self.tools,
             chat_template_kwargs=self.chat_template_kwargs,

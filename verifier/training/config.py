@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -104,6 +105,7 @@ class TrainerConfig:
     """Where position buckets start, such as 0 1024 4096. By default they double in width."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", operator.index(self.seed))  # From Python it may be numpy's.
         if self.chat_template_kwargs is not None:  # From Python it may be a dict.
             object.__setattr__(self, "chat_template_kwargs", json.dumps(as_template_kwargs(self.chat_template_kwargs)))
         check_at_least(self, 1, "num_steps", "max_length", "micro_batch_tokens", "micro_batch_size", "lora_rank")

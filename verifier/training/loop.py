@@ -89,9 +89,9 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
             labels = data.index["label"][data.selected]
-            correct = (labels == 1).mean()
+            correct = success(labels).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
-            if correct == 1 or not success(labels).any():
+            if correct in (0, 1):
                 log.warning(f"{name.lower()} data in which all or none are correct cannot tell right from wrong")
 
 

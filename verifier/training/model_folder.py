@@ -89,8 +89,11 @@ def save_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
     try:
         write(draft)
         names = {path.name for path in draft.iterdir()}
-        if present := {path.name for path in folder.iterdir()} if folder.exists() else set():
-            if present != names or "library_name: verifier" not in (folder / "README.md").read_text(encoding="utf-8"):
+        if folder.exists() and any(folder.iterdir()):
+            present = {path.name for path in folder.glob("[!.]*")}  # Hidden files, such as .DS_Store, stay.
+            if present and (
+                present != names or "library_name: verifier" not in (folder / "README.md").read_text(encoding="utf-8")
+            ):
                 raise UserError(f"{folder} holds other files than an earlier save's: give a new folder")
             for name in sorted(names, key=lambda name: name.endswith(".safetensors")):
                 publish(draft / name, folder / name)

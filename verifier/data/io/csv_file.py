@@ -104,7 +104,8 @@ def _typed_cell(cell: str, expect_list: bool) -> Any:
     is_messages = bool(_MESSAGES.fullmatch(cell))
     found = spelt(cell) if is_messages or cell.lstrip().startswith("[") else None
     first = found[0] if isinstance(found, list) and found else found
-    if (isinstance(found, list) and expect_list) or (isinstance(first, dict) and first.keys() & {"role", "from"}):
+    is_message = isinstance(first, dict) and ("role" in first or first.keys() >= {"from", "value"})
+    if is_message or (isinstance(found, list) and expect_list):
         return found
     if found is None and (is_messages or (expect_list and _LIST.fullmatch(cell))):
         raise UserError(

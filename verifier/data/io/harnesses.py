@@ -31,7 +31,8 @@ def trials_in(row: Any, path: Path, columns: Columns) -> Iterator[Any]:
 
 def is_trajectory(value: Any) -> bool:
     """An ATIF object."""
-    return isinstance(value, dict) and _is_list_with(value.get("steps"), "source")
+    steps: Any = value.get("steps") if isinstance(value, dict) else None
+    return _is_list_with(steps, "source") and steps[0]["source"] in ("system", "user", "agent")
 
 
 def result_above(path: Path) -> Path | None:
@@ -56,7 +57,9 @@ def trial_folders(files: list[Path]) -> list[Path]:
 def _is_trial_result(path: Path) -> bool:
     """A job has a result.json too, with its totals."""
     result = _load(path, lenient=True)
-    return isinstance(result, dict) and "task_name" in result and "verifier_result" in result
+    return (
+        isinstance(result, dict) and "task_name" in result and bool(result.keys() & {"trial_name", "verifier_result"})
+    )
 
 
 def _outcome(path: Path | None) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def _outcome(path: Path | None) -> dict[str, Any]:
     if not path:
         return {}
     result = _load(path)
-    rewards = (result["verifier_result"] or {}).get("rewards") or {"reward": None}
+    rewards = (result.get("verifier_result") or {}).get("rewards") or {"reward": None}
     kept = {name: result.get(name) for name in ("trial_name", "task_name", "verifier_result")}
     only = [rewards["reward"]] if "reward" in rewards else list(rewards.values())
     return kept | {"trial_of": result["task_name"]} | rewards | ({"label": only[0]} if len(only) == 1 else {})

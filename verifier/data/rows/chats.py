@@ -46,9 +46,15 @@ def parsed_chat(cell: Any) -> Any:
 
 
 def looks_like_chat(cell: Any) -> bool:
+    """Whether it begins as one. Other JSON may have a `role` or a `from` too."""
     chat = parsed_chat(cell)
     entries = chat[key] if (key := _entries_key(chat)) else chat
-    return isinstance(entries, list) and bool(entries) and is_entry(entries[0])
+    if not isinstance(entries, list) or not entries or not is_entry(entries[0]):
+        return False
+    try:
+        return read_messages(entries[:1])[0]["role"] in ("system", "developer", "user", "assistant")
+    except UserError:
+        return entries[0].get("role") in ("system", "user", "assistant") and "content" in entries[0]
 
 
 def tools_in(chat: Any) -> Any:

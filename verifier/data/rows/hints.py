@@ -18,11 +18,12 @@ def find_content(row: Row, columns: Columns) -> dict[str, str]:
         keys = columns.content_keys(row)
     except UserError as error:
         raise _with_hints(error, row, columns, chats=True) from None
-    if isinstance(cell := row[keys["completion"]] if "completion" in keys else None, str) and looks_like_chat(cell):
-        raise UserError(
-            f"column {keys['completion']!r} holds messages as JSON text, which would be scored as that text: "
-            "store them as a list, or name a column that holds the whole chat with --messages-key"
-        )
+    for role, key in keys.items():
+        if role != "messages" and isinstance(row[key], str) and looks_like_chat(row[key]):
+            raise UserError(
+                f"column {key!r} holds messages as JSON text, which would be scored as that text: "
+                "store them as a list, or name a column that holds the whole chat with --messages-key"
+            )
     return keys
 
 
