@@ -1,6 +1,8 @@
 """The auxiliary loss on the value of a prompt, which is read before any token of the roll-out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +14,16 @@ from verifier.objectives.base import Objective, Output, Targets
 from verifier.objectives.outcome import Outcome
 from verifier.objectives.regression import Regression
 
-WEIGHT = 0.25
+WEIGHT = 1.0
 """Beside the roll-out's loss. As one more of its tokens, the prompt would count for nothing in a long roll-out."""
+
+
+@dataclass(frozen=True)
+class _SharedTargets(Targets):
+    """`read` has each token once, since a problem's roll-outs share their prompt."""
+
+    rows: Tensor
+    """For each label, its token's place in `read`."""
 
 
 class PromptValue(Objective):
@@ -28,12 +38,13 @@ class PromptValue(Objective):
         lengths = [self._lengths(example) for example in examples]
         read = [path[length - 1] for path, own in zip(paths, lengths, strict=True) for length in own]
         labels = [example.outcome for example, own in zip(examples, lengths, strict=True) for _ in own]
-        return Targets(
-            np.array(read, np.int64), torch.tensor(labels, dtype=torch.float32), torch.tensor(list(map(len, lengths)))
-        )
+        distinct, rows = np.unique(np.array(read, np.int64), return_inverse=True)
+        counts = np.array(list(map(len, lengths)))
+        return _SharedTargets(distinct, *map(torch.from_numpy, (np.array(labels, np.float32), counts, rows)))
 
-    def loss(self, output: Output, targets: Targets) -> Tensor:
-        return self._loss(output, targets)
+    def loss(self, output: Output, targets: Any) -> Tensor:
+        each = Targets(np.arange(len(targets.rows)), targets.labels, targets.counts)
+        return self._loss(Output.of(torch.empty(0), output.logits[targets.rows]), each)
 
     def _lengths(self, example: Example) -> list[int]:
         """Of the prompt and of the roll-in, each once."""
