@@ -10,11 +10,13 @@ import pyarrow.parquet as pq
 import tyro
 
 from verifier import Scorer, Trainer
-from verifier.demo import SAMPLING, TRAIN_FLAGS
+from verifier.data.io.writers import write_rows
+from verifier.demo import SAMPLING, SEEN, TRAIN_FLAGS, UNSEEN
 from verifier.evaluation.metrics import spearman
+from verifier.generation.demo_task import make_problems
 from verifier.runtime.console import show_table
 
-GROUP, GROUPS = 8, 4
+PROBLEMS, GROUP, GROUPS = 2000, 8, 2
 
 
 def verifier(name: str, *words: object) -> None:
@@ -30,7 +32,8 @@ def main(demo: Path, /, seed: int = 0) -> None:
     verifier("evaluate", "--model-path", out / "model", "--data-path", unseen, "--output-dir", out)
     if not (fresh := out / "roll_outs.parquet").exists():
         sampling = [f"--{name}={value}" for name, value in SAMPLING.items()]
-        problems = "--data-path", demo / "unseen_problems.jsonl", "--num-roll-ins", 0, "--num-roll-outs", GROUP * GROUPS
+        write_rows(out / "problems.jsonl", lambda: make_problems(seed)[SEEN + UNSEEN :][:PROBLEMS])
+        problems = "--data-path", out / "problems.jsonl", "--num-roll-ins", 0, "--num-roll-outs", GROUP * GROUPS
         verifier("collect", "--policy", demo / "policy", "--output-path", fresh, *problems, *sampling)
 
     rows = pq.read_table(fresh).to_pylist()
