@@ -15,9 +15,10 @@ from verifier.models.heads import Head
 from verifier.models.io.storage import load_model
 from verifier.models.tree import Tree
 from verifier.objectives.next_token import CHUNK
+from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
-from verifier.training.step.memory import Hardware, Load, Memory, estimate_memory
+from verifier.training.step.memory import Hardware, Load, Memory, check_weights_fit, estimate_memory
 from verifier.training.step.recompute import RecomputePlan, wrap_layers
 
 CPU = torch.device("cpu")
@@ -75,6 +76,21 @@ def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch,
         counts.append(len(calls))
         torch.testing.assert_close(gradients[-1], gradients[0], rtol=0, atol=0)
     assert counts == [3, 6, 4, 3]
+
+
+def test_weights_that_outgrow_free_memory_are_refused_unless_the_user_sets_the_allowance(lm):
+    model, full = load_model(lm, Head(3)), Hardware(1, 1000, True)
+    check_weights_fit(estimate_memory(model, TrainConfig(activation_gib=0), full), full)
+    with pytest.raises(UserError, match="more than is free"):
+        check_weights_fit(estimate_memory(model, TrainConfig(), full), full)
+
+
+def test_masked_attention_holds_the_mask_that_is_counted(lm):
+    memory = estimate_memory(load_model(lm, Head(3)), TrainConfig(), Hardware(1, 1 << 30, flash=False))
+    q = torch.zeros(1, 1, len(TREE), 8)
+    with PeakTracker() as tracker:
+        attention.reference_attention(q, q, q, TREE, 1.0)
+    assert memory.token.mask * len(TREE) ** 2 == pytest.approx(tracker.peak, rel=0.05)
 
 
 def test_attention_is_kept_before_whole_layers_are(lm):

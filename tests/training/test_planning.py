@@ -10,6 +10,7 @@ from bench.simulation import write_job
 import verifier.train
 from tests import launch, makers
 from tests.launch import column
+from verifier.models.value_model import ValueModel
 from verifier.training.planning import cost
 
 
@@ -80,6 +81,31 @@ def test_a_job_that_does_not_fit_is_refused_with_flags_that_make_it_fit(tmp_path
     for gpus, flags in ways:
         verifier.train.main([*words, *flags, *["--dry-run-ranks", gpus] * gpus.isdigit()])
         assert "the job fits" in capsys.readouterr().out
+
+
+def test_a_long_job_does_not_fit_without_a_flash_kernel_however_it_is_split(tmp_path, capsys):
+    layout = {"gpus": 8, "sharding": "fsdp", "context_parallel": 8, "precision": "fp32"}
+    with pytest.raises(SystemExit, match="2"):
+        launch.command("train", **write_job(tmp_path, "Qwen2.5-1.5B", 131072, **layout))
+    said = capsys.readouterr().err
+    assert "does not fit" in said and [flags[-2] for _, flags in advice(said)] == ["--max-length"]
+
+
+@pytest.mark.parametrize(("length", "rounds"), [(60_000, False), (110_000, True)])
+def test_a_dry_run_says_if_layer_inputs_will_be_rounded(tmp_path, capsys, length, rounds):
+    launch.command("train", **write_job(tmp_path, "Qwen3-8B", length, gpus=8, sharding="fsdp"))
+    assert ("inputs in bf16" in capsys.readouterr().out) == rounds
+
+
+def test_under_fsdp_the_hours_count_the_wait_in_each_pass(train, tmp_path, capsys, monkeypatch):
+    """One rank has a pass of 100 tokens, and the other has two of 50."""
+    monkeypatch.setattr(ValueModel, "training_flops", lambda _, depths: 3600e12 * len(depths))
+    rows = [{"roll_in_ids": [[i]], "roll_outs_ids": [[7] * n], "labels": [1]} for i, n in enumerate([99, 49, 49])]
+    step = {"num_steps": 1, "total_batch_size": 3, "small_group_size": 1, "micro_batch_tokens": 60, "max_length": 100}
+    plan = {"dry_run": True, "dry_run_ranks": 2, "dry_run_gpu_gib": 80, "dry_run_gpu_tflops": 1, "eval_every": 0}
+    for sharding, hours in (("ddp", 100), ("fsdp", 150)):
+        train(data_path=makers.write_jsonl(tmp_path / "d.jsonl", rows), sharding=sharding, **step, **plan)
+        assert number(capsys.readouterr().out, "hours") == hours
 
 
 def test_a_dry_run_shows_the_ends_of_a_trace_of_many_turns(tmp_path, capsys):

@@ -33,13 +33,15 @@ def show_cost(inputs: Inputs) -> None:
     if job.work.steps < config.num_steps:
         log.info(f"Tokens, FLOPs and hours are extrapolated from the first {job.work.steps:,} steps.")
     _warn_past_positions(job)
+    if job.fits and job.work.bf16_inputs:
+        log.info("To save memory, some passes will keep their layers' inputs in bf16, which rounds the gradient.")
     if job.hardware.gpu_bytes is None:
         log.info("To learn whether it fits your GPUs, and the hours, add --dry-run-gpu-gib and --dry-run-ranks.")
         return
 
     log.info(f"The hours assume {config.dry_run_gpu_tflops:g} TFLOP/s on each GPU, which --dry-run-gpu-tflops sets.")
     if not job.memory.token.modelled:
-        log.warning("the estimate leaves out attention without a flash kernel, whose memory may be quadratic in length")
+        log.warning("the estimate may be far too low without a flash kernel, as memory may be quadratic in length")
     need = f"about {_gib(job.work.peak)} GiB on each GPU, and may use {_gib(job.usable_bytes)} ({USABLE:.0%})"
     if not job.fits:
         raise UserError("\n".join([f"by this estimate the job does not fit: it needs {need}.", *advise(job)]))

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -34,10 +35,12 @@ class Work:
     unshared_tokens: int = 0
     flops: float = 0
     slowest_flops: float = 0
-    """Summed over the steps: those of the busiest rank, which the others wait for."""
+    """Those of the busiest rank, which the others wait for: in each step under DDP, and in each pass under FSDP."""
     peak: float = 0
     items_at_peak: int = 0
     longest: int = 0
+    bf16_inputs: bool = False
+    """Some pass is so short of memory that it keeps its layers' inputs in bf16."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,8 @@ class Job:
     @cached_property
     def longest_that_fits(self) -> int:
         """In tokens, for a roll-out whose tokens all carry loss. Each roll-out of a pair may be as long."""
-        return bisect_right(range(1, _LONGEST), self.usable_bytes, key=self._peak_of_one)
+        lengths = range(1, _LONGEST)
+        return bisect_right(lengths, self.usable_bytes, key=lambda length: self.memory.peak(self._load_of_one(length)))
 
     @cached_property
     def work(self) -> Work:
@@ -77,7 +81,7 @@ class Job:
                 report(work.steps, f"packed {work.steps:,} of {steps:,} steps")
         if work.steps < steps:  # A later step may draw the longest roll-out.
             work.longest = int(data.lengths(data.selected).max())
-            work.peak = max(work.peak, self._peak_of_one(work.longest))
+            self._add_load(work, self._load_of_one(work.longest), items=1)
         return work
 
     def _add_step(self, work: Work) -> None:
@@ -85,9 +89,12 @@ class Job:
         work.steps += 1
         chosen = data.selected[self.inputs.sampler.batch(work.steps)]
         by_rank = assign(data, chosen.reshape(len(chosen), -1), self.hardware.ranks // split, self.memory.budget)
-        flops = [sum(self._add_pass(work, items) for items in passes) for passes in by_rank]
-        work.flops += sum(flops)
-        work.slowest_flops += max(flops) / split
+        flops = [[self._add_pass(work, items) for items in passes] for passes in by_rank]
+        work.flops += sum(map(sum, flops))
+        if self.config.sharding == "fsdp":
+            work.slowest_flops += sum(map(max, zip_longest(*flops, fillvalue=0))) / split
+        else:
+            work.slowest_flops += max(map(sum, flops)) / split
 
     def _add_pass(self, work: Work, items: np.ndarray) -> float:
         """Returns its FLOPs."""
@@ -97,9 +104,12 @@ class Job:
         work.tokens += len(micro.tree)
         work.unshared_tokens += sum(map(len, micro.paths))
         work.longest = max(work.longest, *map(len, micro.paths))
-        peak = self.memory.peak(micro.load(self.config.context_parallel))
-        work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (peak, len(items)))
+        self._add_load(work, micro.load(self.config.context_parallel), len(items))
         return self.model.training_flops(micro.tree.positions)
+
+    def _add_load(self, work: Work, load: Load, items: int) -> None:
+        work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (self.memory.peak(load), items))
+        work.bf16_inputs |= self.memory.plan(load).bf16_inputs
 
     @cached_property
     def _objectives(self) -> list[Objective]:
@@ -107,8 +117,8 @@ class Job:
         losses = step_losses(self.inputs.objective, self.model, "logit", self.inputs.prompt_format, self.config)
         return [loss.objective for loss in losses]
 
-    def _peak_of_one(self, length: int) -> float:
+    def _load_of_one(self, length: int) -> Load:
         together = self.inputs.objective.item_size
         tokens = math.ceil(together * length / self.config.context_parallel)
         reads = 2 * tokens if self.config.lm_loss_weight else tokens
-        return self.memory.peak(Load(tokens, reads, together * length, forked=together > 1))
+        return Load(tokens, reads, together * length, forked=together > 1)

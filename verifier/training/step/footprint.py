@@ -69,8 +69,10 @@ class TokenBytes(NamedTuple):
     key: float
     key_gradient: float
     """For each key that the GPU kernel is given: what a layer keeps of it, and what its backward pass adds."""
+    mask: float
+    """For each pair of a rank's tokens, where no fused kernel serves. Every rank has the whole tree's mask."""
     modelled: bool
-    """False for masked attention and unknown layers, whose memory is not modelled. All layers are then recomputed."""
+    """False for masked attention and unknown layers, whose memory is only partly known. All layers are recomputed."""
 
     @classmethod
     def of(cls, model: ValueModel, config: TrainerConfig, flash: bool, fused: bool) -> Self:
@@ -88,7 +90,8 @@ class TokenBytes(NamedTuple):
         # FlashAttention-2 makes the gradients of keys and values for each query head, before it adds them up.
         key_gradient = key + flash * 2 * item * shape.dim * heads * (heads > kv_heads)
         stream, head = 4 * backbone.width, 16 * backbone.width
-        return cls(stream, layer - whole + attention, max(1, attention), mlp, head, key, key_gradient, fused)
+        mask = (1 + item) * ranks**2 if backbone.shares and not fused else 0  # as booleans, and as the kernel's bias
+        return cls(stream, layer - whole + attention, max(1, attention), mlp, head, key, key_gradient, mask, fused)
 
 
 def _most_heads(layer: Attention, ranks: int) -> tuple[int, int]:

@@ -93,6 +93,7 @@ class Memory:
     def peak(self, load: Load) -> float:
         """Of a step, under the plan for `load`."""
         weights, (at_head, in_layer) = self.weights, self._moments(load, self.plan(load))
+        in_layer += self.token.mask * load.tokens**2  # No plan shrinks it.
         return weights.state + max(weights.at_head + at_head, weights.in_layer + in_layer, weights.at_embedding)
 
     def activations(self, load: Load, plan: RecomputePlan) -> float:
@@ -152,7 +153,8 @@ def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware
 
 
 def check_weights_fit(memory: Memory, hardware: Hardware) -> None:
-    if hardware.gpu_bytes is not None and memory.weights.state >= hardware.gpu_bytes:
+    """With --activation-gib the user sets the allowance, and may know of memory that will be free by the first step."""
+    if hardware.gpu_bytes is not None and memory.weights.state >= hardware.gpu_bytes and memory.allowance < 0:
         raise UserError(
             f"the weights and the optimiser need about {memory.weights.state / 2**30:.0f} GiB on each GPU, "
             "more than is free: use --sharding fsdp on more GPUs, or --lora-rank. --dry-run finds what fits."
