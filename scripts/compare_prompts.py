@@ -39,14 +39,17 @@ def main(demo: Path, /, seed: int = 0) -> None:
     rows = pq.read_table(fresh).to_pylist()
     values = np.array(Scorer.from_pretrained(out / "model").prompt_values([row["prompt"] for row in rows]))
     correct = np.array([row["labels"] for row in rows]).reshape(len(rows), GROUPS, GROUP) == 1
-    middling = np.argsort(np.abs(values - 0.5))[: len(rows) // 4]
-    results: list[list[object]] = [["rank correlation with the pass rate", spearman(values, correct.mean((1, 2)))]]
-    for size in (2, 4, GROUP):
-        groups = correct.reshape(len(rows), -1, size)
-        mixed = (groups.any(2) & ~groups.all(2)).mean(1)
-        results.append([f"groups of {size} with both outcomes: all prompts", float(mixed.mean())])
-        results.append(["  the quarter whose value is nearest 0.5", float(mixed[middling].mean())])
-        results.append(["  standard error of that", float(mixed[middling].std() / np.sqrt(len(middling)))])
+    in_band = (values > 0.3) & (values < 0.7)
+    nearest = np.abs(values - 0.5) <= np.quantile(np.abs(values - 0.5), 0.25)
+    mixed = (correct.any(2) & ~correct.all(2)).mean(1)
+    results: list[list[object]] = [
+        ["rank correlation with the pass rate", spearman(values, correct.mean((1, 2)))],
+        [f"groups of {GROUP} with both outcomes, of all prompts", float(mixed.mean())],
+    ]
+    resamples = np.random.default_rng(0).integers(len(rows), size=(1000, len(rows)))
+    for name, chosen in (("a value from 0.3 to 0.7", in_band), ("the values nearest 0.5", nearest)):
+        low, high = np.quantile([mixed[i][chosen[i]].mean() - mixed[i].mean() for i in resamples], [0.025, 0.975])
+        results.append([f"  of the {chosen.mean():.0%} with {name}", f"{mixed[chosen].mean():.3f} ({low:+.3f}, {high:+.3f})"])
     for name, folder in (("without", demo), ("with", out)):
         results.append(
             [f"within-problem AUROC {name} it", json.loads((folder / "summary.json").read_text())["auroc_within"]]

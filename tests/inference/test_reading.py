@@ -79,6 +79,14 @@ def test_turns_after_the_policys_last_reply_change_no_value_by_any_route(model, 
     five = pytest.approx([agent.value(model, messages=prompts[0])], abs=1e-5)
     body = {"prompts": rendered[:1], "query": [rendered[0] + agent.tokenizer().decode(ids[0])]}
     assert httpx.post(f"{url}/get_reward", json=body).json()["rewards"] == five
+    for tail in ("", "<|im_end|>\n<|im_start|>assistant\n"):
+        answered, with_tail = [[*agent.REPLY, *agent.ASK]], [ids[0] + agent.tokenizer().encode(tail)]
+        assert VerifierReward(scorer, agent.tokenizer())(prompts[:1], answered, with_tail) == five
+        by_messages = pytest.approx(scorer.score(prompts[:1], [agent.REPLY]), abs=1e-5)
+        assert (
+            VerifierReward(scorer)(prompts[:1], [[*agent.REPLY, {"role": "user", "content": "OK"}]], with_tail)
+            == by_messages
+        )
 
 
 @pytest.mark.parametrize("flags", [{}, {"token_values": True}, {"max_length": 12}])

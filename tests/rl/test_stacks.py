@@ -96,7 +96,10 @@ def test_verls_ids_are_scored_as_they_are(agent_model, instructed_model, bare_im
     from verifier.rl.verl import VerifierRewardManager
 
     model, reply = instructed_model if instructed else agent_model, "<a>6<|im_end|><|im_start|>user\n5<|im_end|>Five"
-    prompt, response = agent.prompt_ids(tools=agent.TOOLS), agent.tokenizer().encode(reply)
+    if layout == "trainer":  # What follows the last reply changes nothing.
+        reply = reply.replace("Five", "\n<|im_start|>assistant\nFive<|im_end|>")
+    after = "\n<|im_start|>user\nOK<|im_end|>\n<|im_start|>assistant\n" * (layout == "trainer")
+    prompt, response = agent.prompt_ids(tools=agent.TOOLS), agent.tokenizer().encode(reply + after)
     ones, columns = [1] * (len(prompt) + len(response)), {"raw_prompt": np.array([agent.ASK], object)}
     if layout == "trainer":
         rows = {"prompts": [9, 9, *prompt], "responses": [*response, 9], "attention_mask": [0, 0, *ones, 0]}

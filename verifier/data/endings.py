@@ -1,8 +1,11 @@
 """Whether a reply has ended: by its last token, or by what its server said. This needs neither torch nor numpy."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
+
+from verifier.data.reasoning import CLOSES, OPENS
 
 SLOT = "\x00{}\x00"
 ANSWERED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
@@ -33,6 +36,8 @@ class Endings:
         stops += [token.content for token in added if token.content in _STOPS]
         self._stops = tuple(filter(None, stops))
         self._any_stop = re.compile("|".join(map(re.escape, self._stops)) or "(?!)")
+        stop, opener = f"(?:{self._any_stop.pattern})", rf"\s*(?:{added_tokens(tokenizer).pattern})"
+        self._turn_ends, self._text_follows = re.compile(f"{stop}(?={opener})"), rf"{stop}(?!{opener}|\s*\Z)"
 
     def has_stopped(self, text: str) -> bool:
         return text.rstrip().endswith(self._stops)
@@ -41,10 +46,31 @@ class Endings:
         """RL stacks strip special tokens from a reply's text, so only its ids show this."""
         return any(self._backend.id_to_token(int(token)) in self._stops for token in ids[-1:])
 
-    def first_stop(self, text: str) -> int:
-        """Where the first stop token in `text` ends, or 0 if it has none."""
-        found = self._any_stop.search(text)
-        return found.end() if found else 0
+    def turns_in(self, stream: str, reply_header: str) -> list[tuple[str, bool]]:
+        """A decoded stream in stretches, each with whether the policy wrote it.
+
+        After a stop token, an added token opens another's turn, which lasts up to the header of the next reply.
+        Plain text after a stop token is always the policy's, so that it can hide none.
+        """
+        stretches, start = [], 0
+        while reply_header and (stop := self._turn_ends.search(stream, start)):
+            resumes = re.compile(f"{re.escape(reply_header)}|{self._text_follows}").search(stream, stop.end())
+            resume = resumes.end() if resumes else len(stream)
+            stretches += [(stream[start : stop.end()], True), (stream[stop.end() : resume], False)]
+            start = resume
+        return stretches + [(stream[start:], True)] * (start < len(stream) or not stretches)
+
+    def up_to_last_reply(self, ids: Sequence[int], reply_header: str) -> Sequence[int]:
+        """A roll-out's ids without the turns that follow the policy's last reply."""
+        *before, (after, written) = self.turns_in(
+            self._backend.decode(list(ids), skip_special_tokens=False), reply_header
+        )
+        if written:
+            return ids
+        stops = [i + 1 for i in range(len(ids)) if self.ids_have_stopped(ids[i : i + 1])]
+        count = sum(len(self._any_stop.findall(text)) for text, _ in before)
+        # A stop token that was only spelled out is in the text alone, and ends nothing.
+        return ids[: stops[count - 1]] if len(stops) == count + len(self._any_stop.findall(after)) else ids
 
     def without_stop(self, text: str) -> tuple[str, bool]:
         """The reply's text alone, and whether it has ended."""
@@ -69,7 +95,8 @@ class Endings:
 
 def added_tokens(tokenizer: Any) -> re.Pattern[str]:
     """Matches any token that was added to the vocabulary, the longest first."""
-    tokens = sorted((x.content for x in tokenizer.backend_tokenizer.get_added_tokens_decoder().values()), key=len)
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    tokens = sorted((token.content for token in backend.get_added_tokens_decoder().values()), key=len)
     return re.compile("|".join(re.escape(token) for token in reversed(tokens) if token.strip()) or "(?!)")
 
 
@@ -85,3 +112,8 @@ def policy_endings(tokenizer: Any) -> Endings:
     if not getattr(tokenizer, "chat_template", None):
         return Endings(tokenizer, "")
     return Endings(tokenizer, end_of_turn_in(tokenizer.apply_chat_template(ANSWERED, tokenize=False), tokenizer))
+
+
+def header_of(generation_prompt: str) -> str:
+    """What stands before each reply: the generation prompt, less any reasoning that it opens."""
+    return re.split(f"{OPENS}|{CLOSES}", generation_prompt)[0].lstrip()

@@ -1,9 +1,10 @@
 """What a policy's own tokenizer tells the adapters that have it."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
-from verifier.data.endings import policy_endings
+from verifier.data.endings import ANSWERED, header_of, policy_endings
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Scoring
 from verifier.runtime.errors import UserError
@@ -40,3 +41,17 @@ def as_written(tokenizer: Any, item: Transcript, ids: Sequence[int] | None, temp
         reply, _ = policy_endings(tokenizer).without_stop(tokenizer.decode(ids))
         item = item._replace(completion=reply)
     return item
+
+
+def up_to_last_reply(tokenizer: Any, ids: Sequence[int]) -> Sequence[int]:
+    """A stack that stops a roll-out at a tool's answer hands over its ids too, and no value is read there."""
+    return policy_endings(tokenizer).up_to_last_reply(ids, _reply_header(tokenizer))
+
+
+@lru_cache(16)
+def _reply_header(tokenizer: Any) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        return ""
+    render = partial(tokenizer.apply_chat_template, ANSWERED[:1], tokenize=False)
+    opened, closed = render(add_generation_prompt=True), render()
+    return header_of(opened.removeprefix(closed)) if opened.startswith(closed) else ""

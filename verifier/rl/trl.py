@@ -11,7 +11,7 @@ from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
 from verifier.rl._audit import SHARE, Judge
 from verifier.rl._batch import Batch
-from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer
+from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer, up_to_last_reply
 from verifier.rl._reward import Verifier, make_reward
 from verifier.rl._trl_trainer import is_validating, keep_audit_whole, log_audit, warn_of_unseen_trainer
 from verifier.runtime.errors import require_extra
@@ -107,7 +107,14 @@ class VerifierReward:
     ) -> tuple[list[Transcript], list[Transcript]]:
         """The roll-outs as TRL gave them, and as the verifier reads them: in the policy's own ids, where it can."""
         tokenizer = ids and (policy or self._own_tokenizer_if_it_fits(completions, ids))
-        finished = [policy_endings(tokenizer).ids_have_stopped(reply) for reply in ids or ()] if tokenizer else True
+        ids = [list(up_to_last_reply(policy, reply)) for reply in ids] if ids and policy else ids
+        # With no tokenizer of the policy's, only the messages show where a tool's answer at the end begins.
+        answered = [not policy and isinstance(x, list) and x[-1]["role"] != "assistant" for x in completions]
+        finished: Any = True
+        if ids and tokenizer:
+            finished = [
+                done or policy_endings(tokenizer).ids_have_stopped(x) for x, done in zip(ids, answered, strict=True)
+            ]
         tools, options = [self._tools] * len(prompts), self._options
         if templated := not any(isinstance(prompt, str) for prompt in prompts):  # TRL's template is for messages only.
             tools = [seen or self._tools for seen in _trainers_tools(trainer, len(prompts))]
@@ -120,7 +127,7 @@ class VerifierReward:
         if policy and (template or policy.chat_template) and not self._adds_to_prompts:
             seen = [render_prompt(policy, item, template, tokenize=True) for item in items]
             return items, as_transcripts(seen, ids, True)
-        return items, [item._replace(completion=reply) for item, reply in zip(items, ids, strict=True)]
+        return items, [x if done else x._replace(completion=y) for x, y, done in zip(items, ids, answered, strict=True)]
 
     def _is_shared(self, tokenizer: Any) -> bool:
         if tokenizer not in self._shared:

@@ -15,7 +15,7 @@ from verifier.data.endings import policy_endings
 from verifier.data.transcript import Transcript
 from verifier.rl._audit_metrics import METRICS
 from verifier.rl._batch import Batch, validation_rows
-from verifier.rl._policy_tokenizer import as_written, shares_tokenizer
+from verifier.rl._policy_tokenizer import as_written, shares_tokenizer, up_to_last_reply
 from verifier.rl._reward import group_scaling_message, make_reward
 from verifier.runtime.errors import UserError
 
@@ -49,7 +49,7 @@ class VerifierRewardManager(RewardManagerBase):
 
     def _as_batch(self, data: Any) -> Batch:
         sample = data[-1:][0]
-        fields, ids = sample.non_tensor_batch, _unpadded(sample, "response")
+        fields, ids = sample.non_tensor_batch, up_to_last_reply(self.tokenizer, _unpadded(sample, "response"))
         item = Transcript(
             [dict(message) for message in fields.get("raw_prompt", ())],
             self.tokenizer.decode(ids, skip_special_tokens=True),

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from verifier.data.endings import Endings
+from verifier.data.endings import Endings, header_of
 from verifier.data.render.control_tokens import ControlTokens
 from verifier.data.render.turns import Turns, repeated_opening
 from verifier.data.rows.messages import Messages
@@ -34,13 +34,8 @@ class Completions:
         return Piece(text if decoded else self._escaped_up_to_stop(text), skipped=skipped)
 
     def split_stream(self, piece: Piece, turns: Turns) -> list[Piece]:
-        """In a decoded stream, all from a stop token up to the next reply is another's turn."""
-        pieces, rest = [], str(piece.content)
-        while (stop := self._endings.first_stop(rest)) and rest[stop:].strip() and turns.reply_header:
-            between, header, after = rest[stop:].partition(turns.reply_header)
-            pieces += [Piece(rest[:stop]), Piece(between + header, written=False)]
-            rest = after
-        pieces += [Piece(rest)] if rest or not pieces else []
+        """In a decoded stream, the turns between the policy's replies are masked."""
+        pieces = [Piece(*x) for x in self._endings.turns_in(str(piece.content), header_of(turns.generation_prompt))]
         return [pieces[0]._replace(skipped=piece.skipped), *pieces[1:]]
 
     def prepared(self, messages: Messages, open_end: bool) -> Messages:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from verifier.data.reasoning import CLOSES, OPENS, REASONING_FIELDS
+from verifier.data.reasoning import CLOSES, REASONING_FIELDS
 from verifier.data.render.template import Template, reasoning_of
 from verifier.data.rows.dialects.message import tool_call
 from verifier.data.rows.messages import Messages
@@ -86,11 +86,6 @@ class Turns:
             with suppress(UserError):
                 inside += _MARKS.split(self._frame(reply)[0])[::2]
         return between, inside
-
-    @cached_property
-    def reply_header(self) -> str:
-        """What stands before each reply: the generation prompt, less any reasoning that it opens."""
-        return re.split(f"{OPENS}|{CLOSES}", self.generation_prompt)[0].lstrip()
 
     def _render(self, messages: Messages, reply: bool) -> str:
         return self._template.render([*self._start, *messages], reply).partition(_QUESTION)[2]
