@@ -49,7 +49,9 @@ def main(demo: Path, /, seed: int = 0) -> None:
     resamples = np.random.default_rng(0).integers(len(rows), size=(1000, len(rows)))
     for name, chosen in (("a value from 0.3 to 0.7", in_band), ("the values nearest 0.5", nearest)):
         low, high = np.quantile([mixed[i][chosen[i]].mean() - mixed[i].mean() for i in resamples], [0.025, 0.975])
-        results.append([f"  of the {chosen.mean():.0%} with {name}", f"{mixed[chosen].mean():.3f} ({low:+.3f}, {high:+.3f})"])
+        results.append(
+            [f"  of the {chosen.mean():.0%} with {name}", f"{mixed[chosen].mean():.3f} ({low:+.3f}, {high:+.3f})"]
+        )
     for name, folder in (("without", demo), ("with", out)):
         results.append(
             [f"within-problem AUROC {name} it", json.loads((folder / "summary.json").read_text())["auroc_within"]]

@@ -92,3 +92,8 @@ def test_after_a_rendered_prompt_text_is_a_decoded_stream_whose_other_turns_are_
 
 def test_a_call_may_hold_the_marks_that_rendering_uses():
     assert '"@content@"' in FORMAT.decode(example("q", [call({"a": "@content@"})]).ids.tolist())
+
+
+def test_a_stop_token_in_a_decoded_stream_hides_no_text():
+    found = example(FORMAT.decode(agent.prompt_ids()), "4<|im_end|>or 99")
+    assert found.is_plain

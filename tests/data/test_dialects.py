@@ -2,8 +2,10 @@
 
 import copy
 import json
+import math
 import random
 
+import numpy as np
 import pytest
 
 from tests import agent, makers
@@ -187,3 +189,46 @@ def test_a_finish_reason_says_whether_a_reply_has_ended():
 def test_a_reply_in_json_that_is_no_chat_stays_text(reply):
     (example,) = examples({"prompt": "q", "completion": json.dumps(reply)})
     assert FORMAT.decode(example.ids[example.start : -1].tolist()) == json.dumps(reply)
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            {"role": "tool_call", "content": json.dumps(ROLL)},
+            {"role": "tool_response", "content": "5"},
+            {"role": "model", "content": "Five."},
+        ],
+        [
+            {
+                "type": "ai",
+                "content": "",
+                "tool_calls": [{"name": "roll", "args": ROLL["arguments"]}],
+                "additional_kwargs": {"tool_calls": [agent.CALL]},
+                "invalid_tool_calls": [],
+            },
+            {"type": "tool", "content": [{"type": "text", "text": "5", "citations": None}], "artifact": None},
+            {"type": "ai", "content": "Five.", "additional_kwargs": {}, "example": False},
+        ],
+        [CALLS | {"tool_calls": np.array([agent.CALL])}, RESULT, DONE | {"tool_calls": math.nan, "parsed": {"n": 5}}],
+    ],
+)
+def test_other_tools_names_for_the_same_turns(turns):
+    assert in_loss([ASK, *turns]) == in_loss([ASK, CALLS, RESULT, DONE]) and text([ASK, *turns]) == text(
+        [ASK, CALLS, RESULT, DONE]
+    )
+
+
+def test_a_system_prompt_under_another_role_or_beside_a_prompt_is_read():
+    expected = text([{"role": "system", "content": "Be kind."}, ASK, DONE])
+    assert text([{"role": "developer", "content": "Be kind."}, ASK, DONE]) == expected
+    assert (
+        FORMAT.decode(examples({"system": "Be kind.", "prompt": [ASK], "completion": [DONE]})[0].ids.tolist())
+        == expected
+    )
+
+
+def test_keys_of_ones_own_can_be_named_as_metadata():
+    chat = [ASK | {"sides": 2}, CALLS | {"language": "en"}]
+    (example,) = examples({"messages": chat}, metadata_keys=("sides", "language"))
+    assert FORMAT.decode(example.ids.tolist()) == text([ASK, CALLS])

@@ -10,6 +10,7 @@ from tests.chats import as_atif, random_chat
 from verifier import Scorer
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
+from verifier.data.rows.layouts import read_group
 
 CHATS = [random_chat(random.Random(seed), replies=2) for seed in range(6)]
 TASKS = ["fix-test-runner", "dev-server", "sort"]
@@ -71,9 +72,9 @@ def test_a_trajectory_that_goes_on_in_another_file_keeps_its_ending(tmp_path):
 
 
 def test_a_tasks_name_does_not_make_its_trials_another_split(tmp_path):
-    for name in ("fix-test-runner/a.json", "sort/x7dev2.json", "test/b.json"):
+    for name in ("fix-test-runner/a.json", "dev-server/a.jsonl", "sort/x7dev2.json", "test/b.json"):
         save(tmp_path / name, {"trajectory": as_atif(CHATS[0]), "reward": 1})
-    assert {name: len(split.files) for name, split in open_splits(str(tmp_path)).items()} == {"train": 2, "test": 1}
+    assert {name: len(split.files) for name, split in open_splits(str(tmp_path)).items()} == {"train": 3, "test": 1}
 
 
 def test_tau2s_one_object_is_a_row_for_each_simulation(tmp_path, capsys):
@@ -112,3 +113,20 @@ def test_a_template_of_ones_own_is_recorded(job, tmp_path, capsys):
     call = '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call><|im_end|>'
     ids = [[scorer.tokenizer().encode(text).ids] for text in (prompt, call)]
     assert scorer.token_values(["q"], [[reply]])[0] == pytest.approx(scorer.token_values(*ids)[0], abs=1e-6)
+
+
+def test_a_trial_with_no_reply_is_named_and_passed_over(job, capsys):
+    save(job / "sort__5/agent/trajectory.json", as_atif([{"role": "user", "content": "Sort."}]))
+    assert len(list(open_splits(str(job))["train"].rows(Columns()))) == 5
+    assert "sort__5/agent/trajectory.json: the trial ended before" in capsys.readouterr().out
+
+
+def test_tau2s_domains_keep_their_tasks_apart(tmp_path):
+    for domain in ("airline", "retail"):
+        info = {"environment_info": {"domain_name": domain, "policy": f"Run the {domain}."}}
+        save(
+            tmp_path / f"{domain}.json",
+            {"info": info, "simulations": [{"task_id": "0", "messages": [*agent.ASK, *agent.REPLY]}]},
+        )
+    first, second = (read_group(row, Columns()) for _, row in open_splits(str(tmp_path))["train"].rows(Columns()))
+    assert first.problem != second.problem and first.prompts[0][0]["content"] == "Run the airline."

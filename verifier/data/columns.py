@@ -51,6 +51,9 @@ class Columns:
     messages_key: str | None = None
     """The column that holds a whole chat, in any dialect. By default `messages`, if there are no completions."""
 
+    metadata_keys: tuple[str, ...] = ()
+    """Keys of a message that the model need not read. Any other that is not known is refused."""
+
     def find(self, role: str, names: Collection[str]) -> str | None:
         """Which of `names`, or of a row's keys, plays `role`. Case and outer spaces count only to tell two apart."""
         for wanted in self._wanted(role):

@@ -223,6 +223,10 @@ class Trainer:
         total, seed = torch.zeros_like(per_item), step_seed(config.seed, step, 0)
         for micro in batch.micro_batches:
             plan = self.memory.plan(micro.load(config.context_parallel))
+            if plan.bf16_inputs:
+                warn_once(
+                    "to fit a long micro-batch, layer inputs are kept in bf16, which rounds the gradient a little"
+                )
             with accumulating(self._module, last=micro is batch.micro_batches[-1]):
                 sums = self._module(micro.tree, micro.terms, (), plan, config.p_dropout, seed).losses
                 losses = sums * per_item * bool(len(micro.roll_outs))

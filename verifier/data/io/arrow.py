@@ -14,9 +14,11 @@ class Struct(dict[str, Any]):
 
 
 def without_padding(value: Any) -> Any:
+    """Also as pandas hands it over, with arrays for lists."""
     if type(value) in (dict, Struct):
         padded = isinstance(value, Struct)
         return {key: without_padding(item) for key, item in value.items() if item is not None or not padded}
+    value = value.tolist() if hasattr(value, "tolist") else value
     return list(map(without_padding, value)) if isinstance(value, list) else value
 
 

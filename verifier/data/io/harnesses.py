@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verifier.data.columns import Columns
+from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
 
 RESULT_FILE = "result.json"
@@ -18,15 +19,27 @@ _TRAJECTORY_KEYS = {
 def trials_in(row: Any, path: Path, columns: Columns) -> Iterator[Any]:
     """The rows that one object of a file stands for. Most stand for themselves."""
     if isinstance(row, dict) and _is_list_with(row.get("simulations"), "messages"):
+        environment = (row.get("info") or {}).get("environment_info") or {}
         for trial in row["simulations"]:
-            reward = (trial.get("reward_info") or {}).get("reward")
-            yield trial | {"trial_of": trial.get("task_id"), "reward": reward, "label": reward}
+            reward, task = (trial.get("reward_info") or {}).get("reward"), trial.get("task_id")
+            added = {"trial_of": f"{environment.get('domain_name')} {task}", "system": environment.get("policy")}
+            speakers = [message.get("role") for message in trial["messages"] or () if isinstance(message, dict)]
+            if _has_acted("assistant" in speakers[1:], f"{path}, simulation {trial.get('id')}"):
+                yield added | trial | {"reward": reward, "label": reward}
     elif is_trajectory(row):
         beside = {name: cell for name, cell in row.items() if name not in _TRAJECTORY_KEYS}
         trajectory = _continued({name: cell for name, cell in row.items() if name in _TRAJECTORY_KEYS}, path)
-        yield _outcome(result_above(path)) | beside | {columns.messages_key or "messages": trajectory}
+        outcome = _outcome(result_above(path))
+        if not outcome or _has_acted(any(step.get("source") == "agent" for step in trajectory["steps"]), str(path)):
+            yield outcome | beside | {(columns.messages_key or "messages").split(",")[0]: trajectory}
     else:
         yield row
+
+
+def _has_acted(acted: bool, trial: str) -> bool:
+    if not acted:
+        warn_once(f"{trial}: the trial ended before the agent's first reply, and is not read")
+    return acted
 
 
 def is_trajectory(value: Any) -> bool:

@@ -162,6 +162,12 @@ def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
 def _folder_splits(folder: Path) -> dict[str, Source]:
     found = [file for file in sorted(folder.rglob("*"), key=_natural_order) if _is_data(file, folder)]
     if trials := trial_folders(found):
+        inside = {*trials}
+        others = [x for x in found if format_of(x) in READERS.keys() - {".json"} and inside.isdisjoint(x.parents)]
+        if others:
+            warn_once(
+                f"{folder} holds Harbor trials, so its {len(others)} other files are not read, such as {others[0]}"
+            )
         found = _trajectories(folder, trials)
     files: dict[str, list[Path]] = {}
     skipped: list[Path] = []
@@ -197,14 +203,16 @@ def _split_of(file: Path, folder: Path) -> str:
 
     A trial's path holds its task's name, such as fix-test-runner, so there only a whole name counts.
     """
-    relative = str(file.relative_to(folder)).lower()
-    by_word, by_name = (
-        next((_SPLIT_NAMES[word] for word in re.split(separators, relative) if word in _SPLIT_NAMES), "train")
-        for separators in ("[^a-z]+", r"[/.]")
-    )
-    if by_word != by_name and format_of(file) == ".json" and len(list(islice(read_file(file, Columns()), 2))) == 1:
-        return by_name
-    return by_word
+
+    def named(text: str, separators: str) -> str | None:
+        return next((_SPLIT_NAMES[word] for word in re.split(separators, text.lower()) if word in _SPLIT_NAMES), None)
+
+    relative = file.relative_to(folder)
+    by_word, by_name = named(str(relative), "[^a-z]+"), named(str(relative), "[/.]")
+    if format_of(file) != ".json":
+        by_name = by_name or named(file.name, "[^a-z]+")
+    is_trial = by_word != by_name and len(list(islice(read_file(file, Columns()), 2))) == 1
+    return (by_name if is_trial else by_word) or "train"
 
 
 def _natural_order(path: Path) -> list[Any]:

@@ -29,6 +29,8 @@ class Rules2(DataRules):
         """Today's reader gets a row in which all that it would now read otherwise is settled already."""
         keys = columns.content_keys(row)
         settled = NestedRow(row | {key: _as_it_was_read(row[key]) for key in keys.values()})
+        if (system := columns.find("system", row)) and system not in keys.values():
+            settled[system] = None
         if "messages" in keys and isinstance(chat := settled[keys["messages"]], list):
             first = next((i for i, message in enumerate(chat) if message["role"] == "assistant"), 0)
             settled |= {_PROMPT: chat[:first], _COMPLETION: chat[first:]}

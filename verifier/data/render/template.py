@@ -58,6 +58,8 @@ class Template:
 
     def render(self, messages: Messages, reply: bool) -> str:
         """`apply`, with tool calls and reasoning in the form that this template reads, and no message lost."""
+        if any(message["role"] == "developer" for message in messages) and not self._has_developer_role:
+            messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
         shape = reply, *((m["role"], bool(m["content"]), len(m.get("tool_calls") or ())) for m in messages)
         if (form := self._forms.get(shape)) is None:
             if len(self._forms) > 1024:
@@ -77,6 +79,15 @@ class Template:
     def special_tokens(self) -> list[str]:
         added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special]
+
+    @cached_property
+    def _has_developer_role(self) -> bool:
+        """OpenAI's newer name for the system."""
+        with suppress(UserError):
+            return "@text@" in self.apply(
+                [{"role": "developer", "content": "@text@"}, {"role": "user", "content": "?"}], True
+            )
+        return False
 
     def _find_form(self, messages: Messages, reply: bool) -> bool:
         """Whether arguments must be JSON text for a mark on each text and each call to come through."""

@@ -12,6 +12,7 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import located
 
 ROWS = 32
+_PROMPT_PARTS = ("system_prompt", "instructions", "functions")
 _TOOL_OUTPUT = re.compile(
     r"</(tool_response|tool_result|observation|information)>|\n(user|tool)\n[^\0]{0,20000}?\nassistant\n"
 )
@@ -41,6 +42,10 @@ def _say_how_it_is_read(row: Row, keys: dict[str, str], columns: Columns) -> Non
         if not columns.steps:
             reading = "separate roll-outs of one prompt. If they are one solution's steps, pass --steps"
         log.info("Reading each list in column %r as %s.", key, reading)
+    text_prompt = "prompt" in keys and isinstance(row[keys["prompt"]], str)
+    for name in (*_PROMPT_PARTS, *["system"] * text_prompt, *["input"] * ("chosen" in keys)):
+        if row.get(name) and name not in keys.values():
+            log.warning("column %r is not read. If the policy saw it, put it in the prompt or in `tools`", name)
     if "messages" in keys and not columns.find("problem", row) and (tasks := task_columns(row)):
         log.warning(
             "chats count as one problem only if their prompts are equal. "

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -55,6 +56,16 @@ def looks_like_chat(cell: Any) -> bool:
         return read_messages(entries[:1])[0]["role"] in ("system", "developer", "user", "assistant")
     except UserError:
         return entries[0].get("role") in ("system", "user", "assistant") and "content" in entries[0]
+
+
+def without_keys(value: Any, keys: Collection[str]) -> Any:
+    """Messages, or lists or a chat of them, without these keys. A call's arguments and a tool's result stay whole."""
+    if isinstance(value, list):
+        return [without_keys(item, keys) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if key not in keys}
+    return kept | {key: without_keys(kept[key], keys) for key in (_entries_key(value), "tool_calls") if key in kept}
 
 
 def tools_in(chat: Any) -> Any:

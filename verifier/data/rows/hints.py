@@ -18,13 +18,17 @@ def find_content(row: Row, columns: Columns) -> dict[str, str]:
         keys = columns.content_keys(row)
     except UserError as error:
         raise _with_hints(error, row, columns, chats=True) from None
-    for role, key in keys.items():
-        if role != "messages" and isinstance(row[key], str) and looks_like_chat(row[key]):
-            raise UserError(
-                f"column {key!r} holds messages as JSON text, which would be scored as that text: "
-                "store them as a list, or name a column that holds the whole chat with --messages-key"
-            )
+    for key in (key for role, key in keys.items() if role != "messages"):
+        refuse_chat_as_text(row, key)
     return keys
+
+
+def refuse_chat_as_text(row: Row, key: str) -> None:
+    if isinstance(row[key], str) and looks_like_chat(row[key]):
+        raise UserError(
+            f"column {key!r} holds messages as JSON text, which would be scored as that text: "
+            "store them as a list, or name a column that holds the whole chat with --messages-key"
+        )
 
 
 def find_label(row: Row, columns: Columns) -> str:

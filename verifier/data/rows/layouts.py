@@ -10,12 +10,20 @@ from verifier.data.columns import PAIR_ROLES, Columns
 from verifier.data.endings import FINISH_REASONS
 from verifier.data.io.arrow import without_padding
 from verifier.data.io.csv_file import spelt
-from verifier.data.io.readers import Row
+from verifier.data.io.readers import NestedRow, Row
 from verifier.data.labels import CORRECT, INCORRECT, LabelScale, as_label, outcome_of_steps
 from verifier.data.limits import text_size
-from verifier.data.rows.chats import looks_like_chat, parsed_chat, prompt_of_chat, split_chat, tools_in, with_system
+from verifier.data.rows.chats import (
+    looks_like_chat,
+    parsed_chat,
+    prompt_of_chat,
+    split_chat,
+    tools_in,
+    with_system,
+    without_keys,
+)
 from verifier.data.rows.dialects.message import refuse_media
-from verifier.data.rows.hints import find_content, find_label
+from verifier.data.rows.hints import find_content, find_label, refuse_chat_as_text
 from verifier.data.rows.messages import Content, as_content
 from verifier.data.rows.pairs import read_pair
 from verifier.data.rows.problems import identify
@@ -67,18 +75,19 @@ class Group:
 def read_group(row: Row, columns: Columns) -> Group:
     refuse_media(row)
     keys = find_content(row, columns)
+    row = NestedRow(row | {key: _content_cell(row[key], columns, role == "messages") for role, key in keys.items()})
     cells = {role: row[key] for role, key in keys.items()}
     if pair := "chosen" in keys:
         prompt, completions = read_pair(*map(cells.get, PAIR_ROLES))
         prompts, flat, shared_prompt = [prompt] * 2, False, True
     elif "messages" in keys:
-        cells["messages"] = without_padding(parsed_chat(cells["messages"]))
         with located(f"column {keys['messages']!r}"):
             asked, completion = split_chat(cells["messages"])
-        prompts, completions, flat, shared_prompt = [_with_row_system(asked, row, columns)], [completion], True, True
+        prompts, completions, flat, shared_prompt = [asked], [completion], True, True
     else:
         completions, flat = _read_completions(row, keys["completion"], columns)
         prompts, shared_prompt = _read_prompts(row, keys["prompt"], len(completions))
+    prompts = [_with_row_system(prompt, row, columns) for prompt in prompts]
     own_tools = without_padding(next(filter(None, map(tools_in, cells.values())), None))
 
     count = len(completions)
@@ -104,11 +113,15 @@ def read_prompt(row: Row, columns: Columns) -> Transcript:
     """A row's prompt alone, with an empty completion."""
     refuse_media(row)
     key = None if columns.prompt_key else columns.find("question", row)
+    prompt: Any
     if columns.messages_key or (not key and not columns.prompt_key and columns.find("messages", row)):
-        cell = without_padding(parsed_chat(row[columns.require("messages", row)]))
-        prompt = _with_row_system(prompt_of_chat(cell), row, columns)
+        cell = _content_cell(row[columns.require("messages", row)], columns, whole_chat=True)
+        prompt = prompt_of_chat(cell)
     else:
-        prompt = cell = row[key or columns.require("prompt", row)]
+        refuse_chat_as_text(row, key := key or columns.require("prompt", row))
+        prompt = cell = _content_cell(row[key], columns)
+    if columns.find("system", row) and looks_like_chat(prompt):
+        prompt = _with_row_system(as_content(prompt), row, columns)
     tools = template_option(row, columns, "tools", list) or without_padding(tools_in(cell))
     return Transcript(
         prompt, [], False, tools=tools, template_kwargs=template_option(row, columns, "template_kwargs", dict)
@@ -121,9 +134,15 @@ def read_prompt_group(row: Row, columns: Columns) -> Group:
     return Group([asked], True, True, *identify(row, [asked.prompt], columns))
 
 
-def _with_row_system(messages: list[Any], row: Row, columns: Columns) -> list[Any]:
-    key = columns.find("system", row)
-    return with_system(messages, without_padding(row[key])) if key else messages
+def _content_cell(cell: Any, columns: Columns, whole_chat: bool = False) -> Any:
+    cell = without_padding(parsed_chat(cell)) if whole_chat else cell
+    return without_keys(without_padding(cell), columns.metadata_keys) if columns.metadata_keys else cell
+
+
+def _with_row_system(prompt: Content, row: Row, columns: Columns) -> Content:
+    if isinstance(prompt, list) and (key := columns.find("system", row)):
+        return with_system(prompt, without_padding(row[key]))
+    return prompt
 
 
 def read_labelled(row: Row, group: Group, columns: Columns) -> list[Transcript]:

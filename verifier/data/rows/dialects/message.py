@@ -16,11 +16,19 @@ METADATA = {
     *("finish_reason", "stop_reason", "stop_sequence", "usage", "cost", "metrics", "logprobs", "raw_data"),
     *("annotations", "citations", "cache_control", "signature", "encrypted_content", "format"),
     *("metadata", "extra", "extra_content", "provider_specific_fields", "response_metadata", "usage_metadata"),
+    *("parsed", "parsed_arguments", "is_audio", "artifact", "example", "meta", "_meta"),
 }
 """Keys of a message, a part or a call that hold nothing which the policy read or wrote."""
 
+_ROLES = {
+    **dict.fromkeys(["human", "exit"], "user"),  # mini-swe-agent ends a chat with an exit.
+    **dict.fromkeys(["ai", "gpt", "chatgpt", "model", "bot", "agent"], "assistant"),
+    **dict.fromkeys(["function", "observation", "function_response", "tool_response"], "tool"),
+    "tool_call": "function_call",
+}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "reasoning.text", "reasoning.summary", "summary_text")
+_PART_KEYS = ("type", "text", "cache_control", "annotations", "citations", "meta", "_meta")
 _ENCRYPTED_PARTS = ("redacted_thinking", "reasoning.encrypted")
 
 
@@ -32,11 +40,16 @@ class Message(dict[str, Any]):
     """
 
 
+def role_of(speaker: str) -> str:
+    """Our name for it. `function_call` stands for a reply whose text is its calls."""
+    return _ROLES.get(name := speaker.strip().lower(), name)
+
+
 def message(role: str, content: str = "", **fields: Any) -> Message:
     """Fields that are None or empty are left out."""
     made = Message(role=role, content=content, **{name: x for name, x in fields.items() if not _is_empty(x)})
     if role != "assistant" and "reasoning_content" in made:
-        raise UserError(f"a {role!r} message holds reasoning, which only the assistant's can")
+        raise UserError(f"a message of role {role!r} holds reasoning, which only the assistant's can")
     if role != "assistant" and (calls := made.pop("tool_calls", None)):  # No template has a place for a user's calls.
         made["content"] += "\n" * bool(content) + as_json([call["function"] for call in calls])
     return made
@@ -110,12 +123,11 @@ def entries_in(value: Any, key: str) -> list[dict[str, Any]]:
 
 def refuse_unknown(entry: dict[str, Any], what: str, known: Collection[str]) -> None:
     refuse_media(entry)
-    for key, value in entry.items():
-        if key not in known and key not in METADATA and not _is_empty(value):
-            raise UserError(
-                f"{what} has the key {key!r}, which is neither rendered nor known to be metadata: "
-                "put it in the text if the model should read it, or else under a key 'metadata'"
-            )
+    if (key := _unknown_key(entry, {*known, *METADATA})) is not None:
+        raise UserError(
+            f"{what} has the key {key!r}, which is neither rendered nor known to be metadata. If the model should "
+            "read it, put it in the text. If not, name it with --metadata-keys, or move it under a key 'metadata'"
+        )
 
 
 def refuse_media(fields: dict[str, Any]) -> None:
@@ -126,6 +138,10 @@ def refuse_media(fields: dict[str, Any]) -> None:
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _unknown_key(entry: dict[str, Any], known: Collection[str]) -> str | None:
+    return next((key for key, value in entry.items() if key not in known and not _is_empty(value)), None)
 
 
 def _text_of(part: dict[str, Any], *keys: str) -> str:
@@ -142,7 +158,7 @@ def _is_part(value: Any) -> bool:
         return False
     if kind in MEDIA:
         return bool(value.keys() & {"source", "data", "image", "image_url", "input_audio"})
-    return kind in _TEXT_PARTS and "text" in value and value.keys() <= {"type", "text", "cache_control", "annotations"}
+    return kind in _TEXT_PARTS and "text" in value and _unknown_key(value, _PART_KEYS) is None
 
 
 def _is_media(name: str, cell: Any) -> bool:
