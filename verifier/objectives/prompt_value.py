@@ -16,6 +16,7 @@ from verifier.objectives.regression import Regression
 
 WEIGHT = 1.0
 """Beside the roll-out's loss. As one more of its tokens, the prompt would count for nothing in a long roll-out."""
+_ID_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,20 @@ class PromptValue(Objective):
         self._ending = generation_prompt.astype(np.int64).tobytes()
 
     def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
-        lengths = [self._lengths(example) for example in examples]
-        read = [path[length - 1] for path, own in zip(paths, lengths, strict=True) for length in own]
-        labels = [example.outcome for example, own in zip(examples, lengths, strict=True) for _ in own]
-        distinct, rows = np.unique(np.array(read, np.int64), return_inverse=True)
-        counts = np.array(list(map(len, lengths)))
-        return _SharedTargets(distinct, *map(torch.from_numpy, (np.array(labels, np.float32), counts, rows)))
+        lengths = np.array([(self._prompt_length(example), example.start) for example in examples])  # [roll-outs, 2]
+        lengths[lengths[:, 0] == lengths[:, 1], 0] = 0  # Where they are one, it counts once.
+        roll_outs, _ = np.nonzero(lengths)
+        offsets = np.cumsum([0, *map(len, paths[:-1])])
+        read = np.concatenate(paths)[offsets[roll_outs] + lengths[lengths > 0] - 1]
+        distinct, rows = np.unique(read, return_inverse=True)
+        labels = np.array([example.outcome for example in examples], np.float32)[roll_outs]
+        return _SharedTargets(distinct, *map(torch.from_numpy, (labels, (lengths > 0).sum(1), rows)))
 
     def loss(self, output: Output, targets: Any) -> Tensor:
         each = Targets(np.arange(len(targets.rows)), targets.labels, targets.counts)
         return self._loss(Output.of(torch.empty(0), output.logits[targets.rows]), each)
 
-    def _lengths(self, example: Example) -> list[int]:
-        """Of the prompt and of the roll-in, each once."""
+    def _prompt_length(self, example: Example) -> int:
+        """Up to the last generation prompt in the roll-in, or 0 if it has none."""
         found = example.ids[: example.start].tobytes().rfind(self._ending)
-        prompt, rest = divmod(found + len(self._ending), example.ids.itemsize)
-        if found < 0 or rest or prompt == example.start:
-            return [example.start] if example.start else []
-        return [prompt, example.start]
+        return (found + len(self._ending)) // _ID_BYTES if found % _ID_BYTES == 0 else 0
