@@ -23,7 +23,7 @@ _TIMES_TEN = re.compile(r"(?<![\w.^/])(\d+\.\d+)\s*(?:\\times|\\cdot|\u00d7)\s*1
 _FULL_STOP = re.compile(r"(?<=\d)\.(?=[\s*]|\Z)(?!\s*[$\\])")
 _END_TOKEN = re.compile(r"<[^<>\s]{2,40}>\Z")
 _SENTENCE = re.compile(r"(?i)\banswer\b|(?<![\\a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}")
-_LETTERS = re.compile(r"[A-Z]{2}|(?![xyz]+\Z)[A-Za-z]{3}[A-Za-z ]*")
+_LETTERS = re.compile(r"[A-Z](?: ?[A-Z])+|(?![xyz]+\Z)[A-Za-z]{3}[A-Za-z ]*")
 _OPENING = re.compile(r"(?is)\A.*answer:(?=.*\banswer is\W*[\d\\])")
 _BASE = re.compile(r"\d[\dA-F]*\)?_\{?(?:\\text\{)?(\w+)")
 _FONT = r"(?:\\(?:text|math)[a-z]*\s*\{|[\s*$]|\\\()*"

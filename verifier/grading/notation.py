@@ -8,35 +8,40 @@ from decimal import Decimal
 _SUPERSCRIPT = re.compile("[\u207a\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _SUBSCRIPT = re.compile("[\u2080-\u2089]+")
 _FRACTION_SIGN = re.compile(" ?([\u00bc-\u00be\u2150-\u215e])")
-_SYMBOLS = str.maketrans({"\u2212": "-", "\u2044": "/"})
+_SYMBOLS = str.maketrans({"\u2212": "-", "\u2044": "/", "€": None, "£": None, "¥": None})
 _DEGREES = re.compile(r"°(?: ?[CF]\b)?")
 _DASH_AS_MINUS = re.compile(r"(?<![\w)}])[\u2010-\u2013](?=[\d\\π√])")
 _PI = re.compile(r"(?:(?<=\d) )?π|(?<=\d) ?\\?pi(?![a-zA-Z])")
 _ROOT = re.compile(r"(?:(?<=\d) )?(√|∛|(?<![\\a-z])sqrt)(?:(\d+(?:\.\d+)?|[a-z]\b)|\(([^()]*)\)|\{([^{}]*)\})")
 
-# Numbers in several parts: 24\,300, 24 300, 4th, 3 1/4 and 2 million
+# Numbers in several parts: negative 14, 24\,300, 24 300, 4th, 3 1/4 and 2 million
+_SIGN_IN_WORDS = re.compile(r"(?i)(?:(?<![\w-])negative|(?<=\bis )minus) (?=\d)")
 _DIGIT_SPACE = re.compile(r"(?<=\d)(?<![_^]\d)(?:(?:\\[,;: !]|~|\\thinspace) ?(?=\d)|\{,\}(?=\d{3}(?!\d)))")
 _SPACED_DIGITS = re.compile(r"(?<![\w.,^/])\d{1,3}(?: \d{3})+(?![\d/])|(?<=\\boxed\{)[\d ]+(?=\})")
 _ORDINAL = re.compile(r"(?<=1)st\b|(?<=2)nd\b|(?<=3)rd\b|(?<=\d)(?:th\b|\^\{\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\})")
 _MIXED_NUMBER = re.compile(r"(?<![\w./^])(\d+)(?: and | |\\[,; ])(\d{1,3})/(\d{1,3})(?![\d/]|\.\d)")
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SPACE = r"(?:\s|~|\\[,;: ])*"
+_SPACE = r"(?:\s|~|\\[,;: ]|\\q?quad)*"
 _TEXT = r"\\(?:text[a-z]*|mathrm|mbox)\s*\{"
 _SCALED = re.compile(
     rf"(?i)(?<![\d.])(?P<number>\d+(?:,\d{{3}})*(?:\.\d+)?)(?P<between>\$?{_SPACE}(?:{_TEXT}\s*)?)"
-    rf"(?P<scales>(?: ?(?:{'|'.join(_SCALES)})\b)+)"
+    rf"(?P<scales>(?: ?(?:{'|'.join(_SCALES)})s?\b)+)"
 )
 
-# Units at the end of a formula: 6 \text{ cm}^2, 6cm and 6 apples, but not 6t or 6 \text{ or more}
-_UNIT_IN_TEXT = rf"{_TEXT}(?![^{{}}]*\b(?:or|not|pi|[einxyz])\b)[^{{}}\d]*(?:\^\d[^{{}}\d]*)?\}}"
+# Units at the end of a formula: 6 \text{ cm}^2, 6cm and 6 apples, but not 6t, 6 tenths or 6 \text{ or more}
+_PART = "(?:half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th)"
+_CHANGES_THE_NUMBER = rf"(?i:or|not|a {_PART}|{_PART}s|(?:{'|'.join(_SCALES)})s?)"
+_NO_UNIT = rf"\b(?:{_CHANGES_THE_NUMBER}|pi|[einxyz](?!-))\b"
+_POWER = r"(?:\^\d|\^\{-?\d\})"
+_UNIT_IN_TEXT = rf"{_TEXT}(?![^{{}}]*{_NO_UNIT})[^{{}}\d]*(?:\^\d[^{{}}\d]*)?\}}"
 _BARE_UNIT = (
-    r"(?:[cmk]m|[km]g|m[lL]|lb|oz|ft|hr|min|sec|mph|sq|cup|square|cubic|unit|degree|dollar|cent|inch|feet|foot"
+    r"(?:k?m/[hs]|[cmk]m|[km]g|m[lL]|lb|oz|ft|hr|min|sec|mph|sq|cup|square|cubic|unit|degree|dollar|cent|inch|feet|foot"
     r"|yard|mile|met(?:er|re)|lit(?:er|re)|gallon|gram|pound|second|minute|hour|day|week|month|year|per)(?:e?s)?\b"
 )
-_PLURAL = r"(?<= )(?:[a-z]{3,}s|men|women|people|children)\b"
-_UNIT = rf"{_SPACE}/?(?>{_UNIT_IN_TEXT}|{_BARE_UNIT}|{_PLURAL})(?:\^\d|\^\{{\d\}})?"
+_PLURAL = rf"(?<= )(?!{_NO_UNIT})(?:[a-z]{{3,}}s|men|women|people|children)\b"
+_UNIT = rf"{_SPACE}/?(?>{_UNIT_IN_TEXT}|{_BARE_UNIT}|{_PLURAL}){_POWER}?"
 _BEFORE_UNIT = rf"(?<=[\d}})])|(?<=\\pi)|(?<=\\circ)|(?<=[^\\a-z][a-z])(?={_SPACE}{_TEXT})"
-_UNITS = re.compile(rf"(?:{_BEFORE_UNIT})(?:{_UNIT})+(?=\.?\s*(?:\}}|\$|\\[)\]]))")
+_UNITS = re.compile(rf"(?:{_BEFORE_UNIT}){_UNIT}(?:(?:{_SPACE}\\cdot)?{_UNIT})*(?=\.?\s*(?:\}}|\$|\\[)\]]))")
 
 # Formulas in a sentence, outside `_MATH`: 9\pi, 2x + 1 and (1 + \sqrt{5})/2
 _MATH = re.compile(r"(\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|\$[^$\n]*[^$\s]\$(?!\d))", re.DOTALL)
@@ -52,6 +57,7 @@ _MORE_THAN_ARITHMETIC = re.compile(r"\\|[\^_]|\d[a-z]")
 def in_latex(text: str) -> str:
     """With Unicode's mathematics as LaTeX, numbers written whole, and the unit that ends a formula left out."""
     text = _from_unicode(text)
+    text = _SIGN_IN_WORDS.sub("-", text)
     text = _MIXED_NUMBER.sub(_mixed_number, text)
     text = _DIGIT_SPACE.sub("", text)  # math-verify adds up 24 and 300 in 24\,300.
     text = _SPACED_DIGITS.sub(lambda digits: digits[0].replace(" ", ""), text)
@@ -105,6 +111,6 @@ def _mixed_number(number: re.Match[str]) -> str:
 
 
 def _scaled_number(scaled: re.Match[str]) -> str:
-    zeros = sum(_SCALES[word] for word in scaled["scales"].lower().split())
+    zeros = sum(_SCALES[word.removesuffix("s")] for word in scaled["scales"].lower().split())
     number = Decimal(scaled["number"].replace(",", "")).scaleb(zeros)
     return format(number, "f") + scaled["between"].rstrip()
