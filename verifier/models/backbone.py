@@ -86,18 +86,18 @@ class Backbone:
             return f"each rank needs a head of its own, and {self.config.model_type} has a layer with {min(heads)}"
         return None
 
-    def pair_cost(self, layers: nn.Module) -> float:
+    def pair_cost(self, active_weights: float) -> float:
         """The work of one query attending to one key, relative to a token's pass through the weights."""
         per_pair = sum(2 * layer.heads * layer.dim for layer in self.attention.values() if not layer.window)
-        return per_pair / (self._active_weights(layers) or 12 * self.width**2 * max(1, len(self.attention)))
+        return per_pair / (active_weights or 12 * self.width**2 * max(1, len(self.attention)))
 
-    def training_flops(self, layers: nn.Module, depths: np.ndarray) -> float:
+    def training_flops(self, active_weights: float, depths: np.ndarray) -> float:
         """The layers' matrices and attention, forward and backward, for tokens at these depths."""
         keys = {
             x.window: float(np.minimum(depths + 1, x.window or math.inf).sum()) for x in set(self.attention.values())
         }
         attention = sum(2 * layer.heads * layer.dim * keys[layer.window] for layer in self.attention.values())
-        return 6 * (self._active_weights(layers) * len(depths) + attention)
+        return 6 * (active_weights * len(depths) + attention)
 
     def kept_bytes(self, layer: Any, item: int) -> float:
         """What a layer keeps of one token for the backward pass, at `item` bytes a number.
@@ -133,7 +133,8 @@ class Backbone:
     def _experts_a_token(self) -> int:
         return getattr(self.config, "num_experts_per_tok", None) or getattr(self.config, "top_k_experts", None) or 1
 
-    def _active_weights(self, layers: nn.Module) -> float:
+    def active_weights(self, layers: nn.Module) -> float:
+        """Those that one token passes through."""
         matrices = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
         return matrices + self._experts_a_token * sum(weight[0].numel() for weight in expert_weights(layers))
 

@@ -1,5 +1,6 @@
 """The value model: a causal backbone and a small head, run on a prefix tree."""
 
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -129,10 +130,15 @@ class ValueModel(nn.Module):
 
     @property
     def pair_cost(self) -> float:
-        return self.backbone.pair_cost(self.layers)
+        return self.backbone.pair_cost(self.backbone.active_weights(self.layers))
 
     def training_flops(self, depths: np.ndarray) -> float:
-        return self.backbone.training_flops(self.layers, depths)
+        return self.backbone.training_flops(self._active_weights, depths)
+
+    @cached_property
+    def _active_weights(self) -> float:
+        """Counted once, as a dry run asks for every pass."""
+        return self.backbone.active_weights(self.layers)
 
     def freeze(self) -> Self:
         """For inference: hold the backbone's matrices in the compute dtype, which saves casting them in each pass."""

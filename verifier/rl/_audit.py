@@ -70,6 +70,8 @@ class Audit:
 
     def _draw(self, batch: Batch) -> list[int]:
         """Neither a roll-out's text nor an earlier visit has a say. Validation is judged in full."""
+        if check := getattr(self._judge, "check", None):
+            check(batch)
         rows = range(len(batch.roll_outs))
         return [row for row in rows if row in batch.validation or self._random.random() < self.share]
 

@@ -35,6 +35,10 @@ class GraderJudge:
         failed = INCORRECT if is_built_in(self._name) else None
         return [failed if isinstance(label, Failure) else label % UNFINISHED for label in labels]
 
+    def check(self, batch: Batch) -> None:
+        """For every roll-out. verl swallows exceptions, so refusing only those that are drawn would end the audit."""
+        self._golds(batch.columns_at(list(range(len(batch.roll_outs)))))
+
     def _golds(self, columns: dict[str, Any]) -> list[Any]:
         golds = next((columns[name] for name in GOLD_COLUMNS if columns.get(name) is not None), None)
         if golds is None:
