@@ -70,7 +70,9 @@ def test_the_output_is_scored_text_that_the_summary_and_evaluate_agree_with(sett
     rows, summary = run(tmp_path, **settings)
     scorer = Scorer.from_pretrained(settings["model_path"], cache_gib=0)
     for row in rows:
-        values = scorer.score([row["prompt"]] * 3, row["completions"], finished=row["finished"])
+        # A control token that the policy really wrote is one again only after a rendered prompt.
+        prompts = [f"<|user|>{row['prompt']}<|assistant|>" if "<|" in x else row["prompt"] for x in row["completions"]]
+        values = scorer.score(prompts, row["completions"], finished=row["finished"])
         assert row["value"] == pytest.approx(values, abs=1e-5)
         assert [label == 1 for label in row["labels"]] == [text == row["answer"] for text in row["completions"]]
     assert summary["best_of_n"] == pytest.approx(sum(row["labels"][row["best"]] == 1 for row in rows) / 12)

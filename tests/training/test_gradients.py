@@ -81,7 +81,8 @@ def test_loss_and_gradients_equal_a_padded_batchs_on_every_rank(value_model, tmp
 def test_one_label_takes_soft_targets_and_keeps_the_mask(tmp_path):
     makers.PaperModel.random(num_labels=1).save_pretrained(tmp_path)
     cases = [([OVERLAPPING[0] | {"labels": [0.9, 0, 2, 1, 0.25]}], Budget(1000))]
-    check_cases(tmp_path, write(tmp_path, cases), cases)
+    written = [([OVERLAPPING[0] | {"labels": [0.9, 0, "unfinished", 1, 0.25]}], None)]  # Beside fractions 2 is refused.
+    check_cases(tmp_path, write(tmp_path, written), cases)
 
 
 @pytest.mark.gpu

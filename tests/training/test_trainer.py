@@ -170,7 +170,7 @@ def test_a_loss_that_would_depend_on_the_packing_is_refused(lm):
 def test_arguments_of_other_types_are_taken_or_refused_by_name(lm, tmp_path):
     trainer = Trainer.from_pretrained(lm, seed=np.int64(1))
     for labels in ({0: 1, 1: 1}, 1, None):
-        with pytest.raises(ValueError, match="labels must be a list"):
+        with pytest.raises(ValueError, match=r"labels is a .*must be lists"):
             trainer.step(["q", "q"], ["a", "b"], labels)
     listed = Trainer.from_pretrained(lm, seed=1).step(["q", "q"], ["a", "b"], [0, 1])
     assert trainer.step(iter("qq"), iter("ab"), iter([0, 1]))["train/loss"] == listed["train/loss"]

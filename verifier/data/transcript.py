@@ -65,7 +65,7 @@ def as_transcripts(
 
 def as_list(items: Any, name: str) -> list[Any]:
     if isinstance(items, str | Mapping | Set) or not isinstance(items, Iterable):
-        raise UserError(f"{name} must be a list, with one item for each roll-out, and is a {type(items).__name__}")
+        raise UserError(f"{name} is a {type(items).__name__}: arguments must be lists, with one item for each roll-out")
     return list(items)
 
 
