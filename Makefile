@@ -16,8 +16,12 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+# With no micromamba, llama.cpp's tests need a llama-server on the PATH, and are skipped without one.
+.venv/llama: | install
+	if command -v micromamba >/dev/null; then micromamba create -qy -p $(abspath $@) -c conda-forge 'llama.cpp=9222=cpu*'; fi
+
+test-slow: .venv/llama
+	PATH="$$PATH:$(abspath .venv/llama/bin)" $(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 # These stacks' pins exclude ours, so only their own code is installed, beside the environment.
 .venv/stacks: | install

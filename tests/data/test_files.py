@@ -185,3 +185,12 @@ def test_an_image_is_refused(tmp_path, change):
                 tmp_path / "a.jsonl", [CLEAN[0] | {"images": [], "image": "python:3"}, CLEAN[0] | change]
             )
         )
+
+
+def test_the_columns_that_flags_name_tell_the_separator(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        'ok;chat\n1;"[{""from"": ""human"", ""value"": ""a, b, c""}]"\n'
+        + '0;"[{""from"": ""gpt"", ""value"": ""d, e, f""}]"\n'
+    )
+    rows = open_splits(str(tmp_path / "a.csv"))["train"].rows(Columns(messages_key="chat", label_key="ok"))
+    assert next(rows)[1] == {"ok": "1", "chat": [{"from": "human", "value": "a, b, c"}]}

@@ -90,13 +90,14 @@ class Columns:
                 return {"messages": found["messages"]}
         return {role: self.require(role, names) for role in ("prompt", "completion")}
 
+    def knows(self, name: str) -> bool:
+        """Whether a column of this name plays a role, by which a header is told from other rows."""
+        roles = _USUAL_NAMES.keys() - {"system", "pair_prompt"}  # These are common words in a title too.
+        return any(_plain(name) in map(_plain, (*self._wanted(role), *_USUAL_NAMES[role])) for role in roles)
+
     def _wanted(self, role: str) -> tuple[str, ...]:
         given = getattr(self, f"{role}_key", None)
         return tuple(dict.fromkeys([given, *given.split(",")])) if given else _USUAL_NAMES[role]
-
-
-def is_usual_name(name: str) -> bool:
-    return any(_plain(name) in names for role, names in _USUAL_NAMES.items() if role not in ("system", "pair_prompt"))
 
 
 def _plain(name: str) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from verifier.data.columns import SCORE_COLUMNS, Columns, is_usual_name
+from verifier.data.columns import SCORE_COLUMNS, Columns
 from verifier.data.limits import MAX_ROW, MAX_TEXT, check_nesting
 from verifier.runtime.errors import UserError
 
@@ -32,7 +32,7 @@ def read_csv(lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]
     """Each row's number with its cells by name, or with `...` for one that is empty or is not below the header."""
     csv.field_size_limit(MAX_ROW)
     head = list(islice(lines, _HEAD))
-    found = max((_find_header(head, mark) for mark in ",;\t|"), key=lambda header: header[:2])
+    found = max((_find_header(head, mark, columns) for mark in ",;\t|"), key=lambda header: header[:2])
     first = next(islice(csv.reader(head, delimiter=found.separator), found.number - 1, None), [])
     spaced = all(cell.startswith(" ") for cell in first[1:])  # Otherwise a leading space is text.
     header: list[str] = []
@@ -56,12 +56,12 @@ def read_csv(lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]
         raise UserError(f"a quote is out of place ({error})") from None
 
 
-def _find_header(head: list[str], separator: str) -> _Header:
+def _find_header(head: list[str], separator: str, columns: Columns) -> _Header:
     """The first row that names a column that we know, or that is no comment and is as wide as the row below."""
     records = enumerate(csv.reader(head, delimiter=separator), 1)
     rows = [(number, cells) for number, cells in records if any(cell.strip() for cell in cells)]
     for (number, cells), (_, below) in pairwise([*rows, (0, [])]):
-        names, width = sum(map(is_usual_name, cells)), sum(bool(cell.strip()) for cell in cells)
+        names, width = sum(map(columns.knows, cells)), sum(bool(cell.strip()) for cell in cells)
         like_a_table = width > max(1, len(cells) / 2) and len(cells) == len(below) and not cells[0].startswith("#")
         if names or like_a_table:
             return _Header(names, width, number, separator)
