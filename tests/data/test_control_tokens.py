@@ -6,6 +6,7 @@ import pytest
 
 from tests import agent, makers
 from tests.data.test_templates import NAMES, QUESTION, RESULT, TOOLS, call, format_of, reference, reply
+from verifier.data.endings import policy_endings
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript
@@ -97,3 +98,15 @@ def test_a_call_may_hold_the_marks_that_rendering_uses():
 def test_a_stop_token_in_a_decoded_stream_hides_no_text():
     found = example(FORMAT.decode(agent.prompt_ids()), "4<|im_end|>or 99")
     assert found.is_plain
+
+
+def test_a_turn_whose_opener_is_a_stop_token_too_is_masked():
+    template = makers.TEMPLATE.replace("<{{ m.role }}>", "<|{{ m.role }}|>").replace("<assistant>", "<|assistant|>")
+    prompt_format = PromptFormat(makers.tokenizer(template, ["<s>", "<|user|>", "<|assistant|>", "<end>"]), {})
+    found = example("<s><|user|>q<end>\n<|assistant|>", "a<end>\n<|user|>OK<end>", prompt_format)
+    assert prompt_format.decode(found.ids[found.labelled].tolist()) == "a<end>"
+
+
+def test_a_policy_whose_template_takes_no_plain_chat_ends_at_its_eos():
+    endings = policy_endings(makers.tokenizer("{{ raise_exception('A system message comes first.') }}"))
+    assert endings.ids_have_stopped([makers.END]) and not endings.ids_have_stopped([makers.USER])

@@ -37,7 +37,8 @@ class Endings:
         self._stops = tuple(filter(None, stops))
         self._any_stop = re.compile("|".join(map(re.escape, self._stops)) or "(?!)")
         stop, opener = f"(?:{self._any_stop.pattern})", rf"\s*(?:{added_tokens(tokenizer).pattern})"
-        self._turn_ends, self._text_follows = re.compile(f"{stop}(?={opener})"), rf"{stop}(?!{opener}|\s*\Z)"
+        self._turn_ends = re.compile(f"{stop}(?=({opener}))")
+        self._text_follows = re.compile(rf"{stop}(?!{opener}|\s*\Z)")
 
     def has_stopped(self, text: str) -> bool:
         return text.rstrip().endswith(self._stops)
@@ -54,8 +55,8 @@ class Endings:
         """
         stretches, start = [], 0
         while reply_header and (stop := self._turn_ends.search(stream, start)):
-            resumes = re.compile(f"{re.escape(reply_header)}|{self._text_follows}").search(stream, stop.end())
-            resume = resumes.end() if resumes else len(stream)
+            resume = _end_of(re.compile(re.escape(reply_header)), stream, stop.end(), len(stream))
+            resume = _end_of(self._text_follows, stream, stop.end(1), resume)  # The opener may be a stop.
             stretches += [(stream[start : stop.end()], True), (stream[stop.end() : resume], False)]
             start = resume
         return stretches + [(stream[start:], True)] * (start < len(stream) or not stretches)
@@ -93,6 +94,11 @@ class Endings:
         return text[:stop]
 
 
+def _end_of(pattern: re.Pattern[str], text: str, start: int, limit: int) -> int:
+    found = pattern.search(text, start, limit)
+    return found.end() if found else limit
+
+
 def added_tokens(tokenizer: Any) -> re.Pattern[str]:
     """Matches any token that was added to the vocabulary, the longest first."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
@@ -109,9 +115,16 @@ def end_of_turn_in(answered: str, tokenizer: Any) -> str:
 @lru_cache(16)
 def policy_endings(tokenizer: Any) -> Endings:
     """By a policy's own tokenizer and chat template."""
-    if not getattr(tokenizer, "chat_template", None):
-        return Endings(tokenizer, "")
-    return Endings(tokenizer, end_of_turn_in(tokenizer.apply_chat_template(ANSWERED, tokenize=False), tokenizer))
+    answered = as_policy_renders(tokenizer, ANSWERED)
+    return Endings(tokenizer, end_of_turn_in(answered, tokenizer) if answered else "")
+
+
+def as_policy_renders(tokenizer: Any, chat: list[dict[str, str]], reply: bool = False) -> str:
+    """Nothing if the tokenizer has no template, or one that takes no such plain chat."""
+    try:
+        return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=reply)
+    except Exception:  # A template may raise anything.
+        return ""
 
 
 def header_of(generation_prompt: str) -> str:

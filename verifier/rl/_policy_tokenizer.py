@@ -1,10 +1,10 @@
 """What a policy's own tokenizer tells the adapters that have it."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
-from verifier.data.endings import ANSWERED, header_of, policy_endings
+from verifier.data.endings import ANSWERED, as_policy_renders, header_of, policy_endings
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Scoring
 from verifier.runtime.errors import UserError
@@ -50,8 +50,5 @@ def up_to_last_reply(tokenizer: Any, ids: Sequence[int]) -> Sequence[int]:
 
 @lru_cache(16)
 def _reply_header(tokenizer: Any) -> str:
-    if not getattr(tokenizer, "chat_template", None):
-        return ""
-    render = partial(tokenizer.apply_chat_template, ANSWERED[:1], tokenize=False)
-    opened, closed = render(add_generation_prompt=True), render()
+    opened, closed = (as_policy_renders(tokenizer, ANSWERED[:1], reply) for reply in (True, False))
     return header_of(opened.removeprefix(closed)) if opened.startswith(closed) else ""
