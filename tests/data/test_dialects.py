@@ -232,3 +232,8 @@ def test_keys_of_ones_own_can_be_named_as_metadata():
     chat = [ASK | {"sides": 2}, CALLS | {"language": "en"}]
     (example,) = examples({"messages": chat}, metadata_keys=("sides", "language"))
     assert FORMAT.decode(example.ids.tolist()) == text([ASK, CALLS])
+
+
+def test_a_langchain_reply_keeps_its_weight_of_0():
+    unweighted = {"type": "ai", "content": "Hm.", "weight": 0, "additional_kwargs": {}}
+    assert in_loss([ASK, unweighted, ASK, DONE]) == in_loss([ASK, DONE])

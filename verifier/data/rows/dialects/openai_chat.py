@@ -64,7 +64,7 @@ def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
     provided = entry.get("additional_kwargs")
     if not isinstance(provided, dict):
         return {key: value for key, value in entry.items() if value == value}
-    parsed = {key: value for key, value in entry.items() if key != "additional_kwargs" and (value or key == "content")}
+    parsed = {key: value for key, value in entry.items() if key != "additional_kwargs" and value not in (None, [])}
     return provided | parsed
 
 
