@@ -102,7 +102,9 @@ def test_the_cpu_path_equals_the_reference(seed):
     assert error_from_reference(blockwise_attention, random_tree(seed)[0]) < 1e-5
 
 
-def test_the_cpu_path_works_in_bf16():
+@pytest.mark.parametrize("few_pairs", [0, 2000, 10**9])
+def test_the_cpu_path_works_in_bf16_whichever_blocks_it_widens(few_pairs, monkeypatch):
+    monkeypatch.setattr("verifier.models.attention.cpu._FEW_PAIRS", few_pairs)
     assert error_from_reference(blockwise_attention, random_tree(4)[0], torch.bfloat16) < 2e-2
 
 

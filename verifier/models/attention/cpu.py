@@ -13,6 +13,7 @@ from verifier.models.tree import Block, Tree
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+_FEW_PAIRS = 512 * 512
 
 
 def blockwise_attention(
@@ -25,6 +26,12 @@ def _bias(block: Block, dtype: torch.dtype) -> Tensor | None:
     return None if block.mask is None else torch.where(block.mask, 0.0, -torch.inf).to(dtype)
 
 
+def _widened_if_small(q: Tensor, k: Tensor, *others: Tensor) -> list[Tensor]:
+    """In bf16 the kernel generates code for each new shape, which costs a small block more than bf16 saves it."""
+    small = q.dtype == torch.bfloat16 and q.shape[2] * k.shape[2] < _FEW_PAIRS
+    return [x.float() if small else x for x in (q, k, *others)]
+
+
 class _Blockwise(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -34,9 +41,8 @@ class _Blockwise(torch.autograd.Function):
         lse = out.new_empty(q.shape[:-1])
         for block in blocks:
             rows, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
-            part, part_lse = _forward(
-                q[rows], k[keys], v[keys], 0.0, block.causal, attn_mask=_bias(block, q.dtype), scale=scale
-            )
+            qkv = _widened_if_small(q[rows], k[keys], v[keys])
+            part, part_lse = _forward(*qkv, 0.0, block.causal, attn_mask=_bias(block, qkv[0].dtype), scale=scale)
             if block.diagonal:
                 out[rows], lse[rows] = part, part_lse
             else:
@@ -56,8 +62,9 @@ class _Blockwise(torch.autograd.Function):
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
         for block in ctx.blocks:
             rows, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
-            operands = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
-            parts = _backward(*operands, 0.0, block.causal, attn_mask=_bias(block, q.dtype), scale=ctx.scale)
+            *qkv, own_out, own_grad = _widened_if_small(q[rows], k[keys], v[keys], out[rows], grad[rows])
+            bias = _bias(block, own_out.dtype)
+            parts = _backward(own_grad, *qkv, own_out, lse[rows], 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
             for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 if isinstance(where[2], slice):
                     total[where].add_(part)
