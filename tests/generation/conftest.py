@@ -25,7 +25,7 @@ class Completions(BaseHTTPRequestHandler):
         server = self.server
         if self.path == "/v1/models":
             stated = {"max_model_len": server.context} if server.states_context and server.kind == "vllm" else {}
-            return self.answer({"data": [{"id": "the-model"} | stated]})
+            return self.answer({"data": [{"id": "the-model", "owned_by": server.owner} | stated]})
         if self.path.startswith("/props") and server.kind == "llama.cpp":
             context = server.context if server.states_context else 1 << 20
             return self.answer({"default_generation_settings": {"n_ctx": context}})
@@ -59,6 +59,8 @@ class Completions(BaseHTTPRequestHandler):
             return self.answer({"tokens": ids, "stop_type": "eos" if ids[-1] in stops else "limit"})
         choice = {"text": server.tokenizer.decode(ids, skip_special_tokens=True)}
         choice["finish_reason"] = "stop" if ids[-1] in stops else "length"
+        if server.reasons:
+            choice["finish_reason"] = server.reasons.pop(0)
         if server.kind in ("vllm", "ignores stops") and body.get("return_token_ids"):
             choice["token_ids"] = ids
         return self.answer(
@@ -83,6 +85,7 @@ def mock_server(monkeypatch):
         server.url, server.kind, server.tokenizer = f"http://127.0.0.1:{server.server_port}", "vllm", makers.tokenizer()
         server.bodies, server.statuses, server.lock, server.busy, server.busiest = [], [], threading.Lock(), 0, 0
         server.reply, server.eos, server.context, server.states_context = "é 42<end>", makers.END, 1 << 20, True
+        server.owner, server.reasons = "vllm", []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

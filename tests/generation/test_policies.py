@@ -89,6 +89,30 @@ def test_a_stated_context_under_max_length_is_refused_at_once(mock_server, kind)
         pass
 
 
+def test_sglang_has_a_few_tokens_less_than_it_states(mock_server):
+    mock_server.owner, mock_server.context = "sglang", 300
+    with pytest.raises(UserError, match="pass --max-length 292"):
+        policy(mock_server.url, max_length=300)
+
+
+def test_an_aborted_completion_is_asked_for_again(mock_server):
+    with policy(mock_server.url) as served:
+        mock_server.reasons, before = ["abort", "error"], len(mock_server.bodies)
+        assert served.generate([Request([9], 1, 50, (1,))]) == [[Continuation(REPLY, ended=True)]]
+        assert len(mock_server.bodies) == before + 3
+        mock_server.reasons = ["abort"] * 10
+        with pytest.raises(RunError, match=r"'abort'.*Finished problems are kept"):
+            served.generate([Request([9], 1, 50, (1,))])
+
+
+def test_a_completion_that_was_ended_for_repeating_itself_is_unfinished(mock_server):
+    mock_server.reply = "xxxx"
+    with policy(mock_server.url) as served:
+        mock_server.reasons = ["repetition"]
+        ((made,),) = served.generate([Request([9], 1, 50, (1,))])
+    assert made == Continuation(mock_server.tokenizer.encode("xxxx"), ended=False)
+
+
 @pytest.mark.parametrize("kind", ["vllm", "llama.cpp", "transformers"])
 def test_a_roll_out_that_the_server_cuts_short_is_an_error_and_not_unfinished(mock_server, kind):
     mock_server.kind, mock_server.context, mock_server.states_context = kind, 300, False

@@ -24,6 +24,7 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
+_SGLANG_RESERVE = 8  # It keeps back a few tokens of the context that it states.
 _PROBE = "".join(PROBES) * 2
 
 
@@ -79,11 +80,11 @@ class Server:
             raise UserError(f"the policy server at {self.url} answered {said}: set OPENAI_API_KEY")
         if response.status_code in (408, 429) or response.is_server_error:
             raise httpx.HTTPError(said)
-        try:
+        with suppress(ValueError):
             if response.is_success:
-                return response.json()
-        except ValueError:
-            pass
+                if (reason := _finish_reason(answer := response.json())) in ("abort", "error"):
+                    raise httpx.HTTPError(f"it ended a completion with {reason!r}")
+                return answer
         raise _Refusal(f"the policy server at {self.url} answered {said}")
 
     def _only_model(self) -> str:
@@ -94,6 +95,13 @@ class Server:
         if len(models) != 1:
             raise UserError(f"the server lists {', '.join(models) or 'no models'}: name one, as in {self.url}#MODEL")
         return models[0]
+
+
+def _finish_reason(answer: Any) -> Any:
+    match answer:
+        case {"choices": [{"finish_reason": reason}, *_]}:
+            return reason
+    return None
 
 
 def check_tokenizer(server: Server, prompt_format: PromptFormat) -> None:
@@ -133,7 +141,9 @@ class ServerPolicy:
     def _context(self) -> int | None:
         """How many tokens a sequence may have, if the server says."""
         models = self._server.describe("v1/models").get("data") or ()
-        return next((model.get("max_model_len") for model in models if model.get("id") == self._server.model), None)
+        model: dict[str, Any] = next((model for model in models if model.get("id") == self._server.model), {})
+        stated = model.get("max_model_len")
+        return stated - _SGLANG_RESERVE if stated and model.get("owned_by") == "sglang" else stated
 
     def _short_context(self, limit: int) -> UserError:
         return UserError(
@@ -185,13 +195,13 @@ class ServerPolicy:
         return Continuation(made.ids, ended=stopped and len(ids) <= request.max_tokens)
 
     def _sample(self, request: Request, seed: int) -> tuple[list[int], bool, int | None]:
-        """The ids, with any end token; whether the model stopped; and how many tokens the server says it wrote."""
+        """The ids, with any end token; whether the model stopped; and how many tokens the server had room for."""
         prompt = request.ids if self._sends_ids else self._format.decode(request.ids[self._added_bos(request.ids) :])
         answer = self._post(prompt, request.max_tokens, seed)
-        choice = answer["choices"][0]
-        if choice.get("finish_reason") not in ("stop", "length"):
-            raise RunError(f"the policy server ended a completion with {choice.get('finish_reason')!r}: run again")
-        stopped, ends = choice["finish_reason"] == "stop", set(self._stops)
+        choice, reason = answer["choices"][0], _finish_reason(answer)
+        if reason not in ("stop", "length", "repetition"):
+            raise RunError(f"the policy server ended a completion with {reason!r}: run again")
+        stopped, ends = reason == "stop", set(self._stops)
         if "return_token_ids" in self._fields:
             ids = choice["token_ids"]
             written: int | None = len(ids)
@@ -203,7 +213,7 @@ class ServerPolicy:
             written = (answer.get("usage") or {}).get("completion_tokens")
         if stopped and self._format.end_of_turn_id is not None and ends.isdisjoint(ids[-1:]):
             ids = [*ids, self._format.end_of_turn_id]
-        return ids, stopped, written
+        return ids, stopped, written if reason == "length" else None
 
     def _added_bos(self, ids: list[int]) -> bool:
         """Whether the server will put this first token before a text by itself."""
