@@ -44,7 +44,7 @@ def as_values(logits):
     return (logits[..., 0].sigmoid() if logits.shape[-1] == 1 else logits.softmax(-1)[..., 1]).tolist()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_next", "qwen3_5_text"])
 def test_a_linear_head_is_a_stock_token_classifier_regressed_on_the_outcome(tmp_path, family):
     families.save(tmp_path / "lm", family, families.ON_THE_TREE[family])
     trainer = Trainer.from_pretrained(tmp_path / "lm", head="linear", max_lr=1e-2, p_dropout=0, max_length=500)
@@ -60,10 +60,12 @@ def test_a_linear_head_is_a_stock_token_classifier_regressed_on_the_outcome(tmp_
     assert found == pytest.approx(torch.cat(outputs).clamp(0, 1).numpy(), abs=1e-5)
 
 
-def test_a_critic_resumes_and_keeps_its_head(train, refused, tmp_path):  # noqa: F811
-    flags = {"head": "linear", "disable_lr_schedule": True}
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_a_critic_resumes_and_keeps_its_head(train, refused, tmp_path, family):  # noqa: F811
+    families.save(tmp_path / "lm", family, families.ON_THE_TREE[family])
+    flags = {"head": "linear", "disable_lr_schedule": True, "model_path": tmp_path / "lm"}
     train(num_steps=2, **flags)
-    assert "--head was linear" in refused()
+    assert "--head was linear" in refused(model_path=tmp_path / "lm")
     run = train(2, sharding="fsdp", **flags)
     unbroken = train(output_dir=tmp_path / "unbroken", **flags)
     assert column(run, "train/loss") == pytest.approx(column(unbroken, "train/loss"), rel=1e-4)

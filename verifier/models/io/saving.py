@@ -11,24 +11,28 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, AutoConfig
 
 from verifier.models.io.storage import FORMAT_VERSION
 from verifier.models.io.stored_record import RECORD_KEY
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
 
+_NO_VISION = {"depth": 0, "hidden_size": 16, "num_heads": 1, "out_hidden_size": 16, "num_position_embeddings": 1}
+
 
 def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **settings: Any) -> None:
     """Write `weights`, the model's whole state dict, in the paper's names, or as a stock token classifier."""
     names = ["incorrect", "correct", "unfinished"][: model.num_labels] if model.num_labels > 1 else ["correct"]
     architecture = type(model.config).__name__.removesuffix("Config") + "ForClassifier"
-    if model.head_design.is_critic:
-        architecture, prefix, head = token_classifier_names(model.config)
-        weights = {"score.bias": weights["score.weight"].new_zeros(1)} | weights
-        weights = {re.sub(r"^model\b", prefix, re.sub(r"^score\b", head, name)): x for name, x in weights.items()}
-        settings = {"classifier_dropout": 0.0} | settings
     config = json.loads(model.config.to_json_string())
+    if model.head_design.is_critic:
+        stock = stock_token_classifier(model.config)
+        architecture, weights = type(stock).__name__, _named_as_in(stock, type(model.config), weights)
+        if type(stock.config) is not type(model.config):
+            config.pop("quantization_config", None)
+            config = json.loads(stock.config.to_json_string()) | {"text_config": config}
+        settings = {"classifier_dropout": 0.0} | settings
     for stale in ("auto_map", "quantization_config"):
         config.pop(stale, None)
     config |= {
@@ -53,13 +57,30 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
     save_file(apart, folder / "model.safetensors", {"format": "pt"})
 
 
-def token_classifier_names(config: Any) -> tuple[str, str, str]:
-    """The family's stock class, and what it calls its backbone and its head."""
+def stock_token_classifier(config: Any) -> Any:
+    """The family's stock class, on the meta device."""
+    config = copy.deepcopy(config)
+    if config.model_type == "qwen3_5_text":  # Its only token classifier is the class that reads images too.
+        config = AutoConfig.for_model(
+            "qwen3_5",
+            text_config=config.to_dict(),
+            vision_config=dict(_NO_VISION),
+            tie_word_embeddings=config.tie_word_embeddings,
+        )
     if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
         raise UserError(
             f"--head linear makes a stock token classifier, and transformers has none for {config.model_type}"
         )
     with torch.device("meta"):
-        stock = MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)](copy.deepcopy(config))
+        return MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)](config)
+
+
+def _named_as_in(stock: Any, text_config: type, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With zeros for what `stock` has and a value model lacks: the head's bias, and a stub of an image encoder."""
     head = next(name for name, part in stock.named_children() if isinstance(part, nn.Linear))
-    return type(stock).__name__, stock.base_model_prefix, head
+    text = next(
+        name for name, part in stock.named_modules() if name and type(getattr(part, "config", 0)) is text_config
+    )
+    unused = {name: x.shape for name, x in stock.state_dict().items() if not name.startswith((text, head))}
+    zeros = {name: weights["score.weight"].new_zeros(shape) for name, shape in (unused | {f"{head}.bias": 1}).items()}
+    return zeros | {re.sub(r"^model\b", text, re.sub(r"^score\b", head, name)): x for name, x in weights.items()}

@@ -15,7 +15,7 @@ from verifier.models.exactness import check_length
 from verifier.models.head_record import HeadRecord, Tokens
 from verifier.models.heads import Head
 from verifier.models.io.folders import find_model
-from verifier.models.io.saving import token_classifier_names
+from verifier.models.io.saving import stock_token_classifier
 from verifier.models.io.storage import check_has_weights, head_of, load_config, load_lm_head, load_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
@@ -42,7 +42,7 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     if kind == "linear":
         if config.num_labels == 3 or config.train_bt_model:
             raise UserError("a linear head is regressed on the outcome: it has one label, and takes no pairs")
-        token_classifier_names(load_config(base))  # which it will be saved under
+        stock_token_classifier(load_config(base))  # which it will be saved as
     if own and not kept:
         log.warning(f"the head of {base} ({own.kind}, {own.labels} labels) is replaced by a new, random {kind} head")
     labels = labels or config.num_labels or (1 if kind == "linear" else objective.default_labels)
