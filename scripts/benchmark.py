@@ -14,6 +14,7 @@ import tyro
 from bench import workloads
 from bench.counts import count_work, time_start_up
 from bench.inference import race_reward_model, race_search, race_server
+from bench.large_requests import measure_large_requests
 from bench.loading import measure_loading
 from bench.races import Track, race_scoring, race_training
 from bench.sampling import race_sampling
@@ -49,6 +50,7 @@ Workload = Literal[
     "unshared",
     "search",
     "serve",
+    "large-requests",
     "counts",
     "gsm8k",
     "long",
@@ -133,6 +135,12 @@ def main(config: Config, scratch: Path) -> None:
             race_sampling(find_model(SMOLLM2))
         elif name == "serve":
             race_server(value_model(), 1024 // shrink, track)
+        elif name == "large-requests":
+            smollm2 = PromptFormat.load(find_model(SMOLLM2, weights=False))
+            assert smollm2
+            folder = value_model(workloads.save_backbone(scratch / name, shape, len(smollm2.tokenizer)))
+            smollm2.save(folder)
+            measure_large_requests(folder, smollm2)
         elif name == "counts":
             rows = workloads.paper_rows(200, 16)
             write_rows(scratch / "many.parquet", partial(iter, rows))

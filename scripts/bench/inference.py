@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -85,22 +87,24 @@ def race_server(folder: Path, completion: int, track: Track) -> None:
     ]
     rounds = [pairs[start : start + 256] for start in range(0, len(pairs), 256)]
     scorer = Scorer.from_pretrained(folder, precision=track.precision, cache_gib=0)
-    flags = ["--model-path", str(folder), "--port", "0", "--precision", track.precision]
-    with subprocess.Popen(
-        [sys.executable, "-m", "verifier.serve", *flags], stdout=subprocess.PIPE, text=True
-    ) as server:
+    with serving(folder, "--precision", track.precision) as (url, _), ThreadPoolExecutor(64) as clients:
+        client = Client(url)
+        contenders: dict[str, Contender] = {
+            "Scorer, one call": lambda i: scorer.score([a for a, _ in rounds[i]], [b for _, b in rounds[i]]),
+            "64 HTTP clients": lambda i: list(clients.map(lambda x: client.score([x[0]], [x[1]])[0], rounds[i])),
+        }
+        race("Serving: RL groups of 16", contenders, track.rounds, track.device, track.tolerance)
+        time_short_behind_long(client, 6000 * completion // 1024, track.rounds)
+
+
+@contextmanager
+def serving(folder: Path, *flags: str) -> Iterator[tuple[str, int]]:
+    """A real server's URL and process id."""
+    command = [sys.executable, "-m", "verifier.serve", "--model-path", str(folder), "--port", "0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
-            client = Client(re.findall(r"http://\S+", server.stdout.readline())[0])
-            with ThreadPoolExecutor(64) as clients:
-                contenders: dict[str, Contender] = {
-                    "Scorer, one call": lambda i: scorer.score([a for a, _ in rounds[i]], [b for _, b in rounds[i]]),
-                    "64 HTTP clients": lambda i: list(
-                        clients.map(lambda x: client.score([x[0]], [x[1]])[0], rounds[i])
-                    ),
-                }
-                race("Serving: RL groups of 16", contenders, track.rounds, track.device, track.tolerance)
-            time_short_behind_long(client, 6000 * completion // 1024, track.rounds)
+            yield re.findall(r"http://\S+", server.stdout.readline())[0], server.pid
         finally:
             server.terminate()
 

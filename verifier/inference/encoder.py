@@ -1,6 +1,6 @@
 """Transcripts to examples for scoring: fitted to the length limit, and marked where their values are read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
@@ -45,6 +45,11 @@ class Encoder:
     def encode(
         self, transcripts: Sequence[Transcript], extras: Extras, places: Sequence[str] = ()
     ) -> list[Example | None]:
+        return list(self.each(transcripts, extras, places))
+
+    def each(
+        self, transcripts: Sequence[Transcript], extras: Extras, places: Sequence[str] = ()
+    ) -> Iterator[Example | None]:
         """None stands for one that is skipped. `places` are a file's rows; without them, items are a caller's."""
         self.check(extras)
         if not places:
@@ -52,21 +57,22 @@ class Encoder:
             transcripts = [_as_asked(item, extras, place) for item, place in zip(transcripts, places, strict=True)]
         if self.record.tokens == "step_token":
             transcripts = list(map(with_step_tokens, transcripts))
-        encoded: list[Example | None] = []
         examples = encode(self.prompt_format, transcripts, places, extras.offsets)
         for example, item, place in zip(examples, transcripts, places, strict=True):
             with located(place):
-                if example.ids.max(initial=0) >= self.vocabulary:
-                    raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
-                if extras.prompts_only:
-                    encoded.append(self._as_prompt(example))
-                elif not example.spans and example.start < len(example.ids):
-                    warn_once("a roll-out whose every token is masked has no value")
-                    encoded.append(None)
-                else:
-                    fitted = self._fit(self._as_trained(example, item))
-                    encoded.append(fitted and self._with_reads(fitted, extras))
-        return encoded
+                encoded = self._as_scored(example, item, extras)
+            yield encoded
+
+    def _as_scored(self, example: Example, item: Transcript, extras: Extras) -> Example | None:
+        if example.ids.max(initial=0) >= self.vocabulary:
+            raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
+        if extras.prompts_only:
+            return self._as_prompt(example)
+        if not example.spans and example.start < len(example.ids):
+            warn_once("a roll-out whose every token is masked has no value")
+            return None
+        fitted = self._fit(self._as_trained(example, item))
+        return fitted and self._with_reads(fitted, extras)
 
     def _as_prompt(self, example: Example) -> Example | None:
         """It is read at its last token, and is never truncated."""

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from threading import Event
 from typing import Any, TypeVar
 
 import prometheus_client as prometheus
@@ -32,6 +33,7 @@ from verifier.runtime.console import log, printable
 from verifier.runtime.errors import RunError, UserError
 from verifier.serving.audit import make_audit
 from verifier.serving.config import ServeConfig
+from verifier.serving.large_body import read_score_request
 from verifier.serving.protocol import (
     RewardRequest,
     RewardResponse,
@@ -42,9 +44,11 @@ from verifier.serving.protocol import (
     reward_transcripts,
 )
 from verifier.serving.request_batcher import RequestBatcher, count_tokens
+from verifier.serving.token_limit import TokenLimit
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 _SMALL_BODY = 1 << 14  # Below this, handing the work to a thread costs more than doing it.
+_LARGE_BODY = 1 << 18  # Below this, parsing in one call holds the other requests up for a few milliseconds.
 _GPU_MICRO_BATCH = 32768  # Half of the engine's default, since a short request waits for the pass that is running.
 _UPLOAD_SLACK = 10.0  # seconds by which an upload may fall behind this rate:
 _UPLOAD_RATE = 1 << 14  # bytes a second
@@ -60,6 +64,7 @@ class Service:
         thread = ThreadPoolExecutor(1, "engine")
         self.encoder, engine = thread.submit(load_engine, config.model_path, config, device, config.cache_gib).result()
         self.weights, self.adds_to_prompts = engine.weights, adds_to_prompts(self.encoder)
+        self._token_limit = TokenLimit(self.encoder, config.max_request_tokens)
         if engine.device.type == "cpu":
             keep_freed_memory()
         self.policy_format = _load_policy_format(config.policy_tokenizer_path)
@@ -96,7 +101,7 @@ class Service:
             try:
                 await self._read(request, body)
                 async with _while_connected(request):
-                    yield schema.model_validate_json(body), len(body)
+                    yield await self._parse(schema, body), len(body)
             except pydantic.ValidationError as error:
                 first = error.errors(include_input=False)[0]
                 place = ".".join(map(str, first["loc"][:2])) or "body"
@@ -122,15 +127,15 @@ class Service:
         self._check_count(count)
 
         def encode() -> list[Example | None]:
-            return self.encoder.encode(transcripts(), extras)
+            return self._token_limit.encode(transcripts(), extras, abandoned)
 
-        items = encode() if size < _SMALL_BODY else await asyncio.to_thread(encode)
-        if (tokens := count_tokens(items)) > self.config.max_request_tokens:
-            raise HTTPException(
-                413, f"{tokens} tokens are more than a request's limit of {self.config.max_request_tokens}"
-            )
+        abandoned = Event()
+        try:
+            items = encode() if size < _SMALL_BODY else await asyncio.to_thread(encode)
+        finally:
+            abandoned.set()  # Cancelling this call does not stop its thread.
         scores = await self._batcher.score(items, extras.token_values)
-        self._tokens.inc(tokens)
+        self._tokens.inc(count_tokens(items))
         return scores
 
     async def reward(
@@ -147,6 +152,17 @@ class Service:
 
         batch = read() if size < _SMALL_BODY else await asyncio.to_thread(read)
         return await Reward(_RequestScoring(self, size), self._audit).acall(batch)
+
+    async def _parse(self, schema: type[Body], body: bytearray) -> Any:
+        """The RL routes' bodies are a few long texts, which parse quickly."""
+        if schema is not ScoreRequest or len(body) < _LARGE_BODY:
+            return schema.model_validate_json(body)
+
+        def check_ids(lengths: list[int]) -> None:
+            self._check_count(len(lengths))
+            self._token_limit.check_lengths(lengths)
+
+        return await asyncio.to_thread(read_score_request, body, check_ids)
 
     def _check_count(self, count: int) -> None:
         if count > self.config.max_items:
@@ -191,7 +207,7 @@ class _RequestScoring:
         if not all(scores):
             raise UserError("a sequence is over the length limit, and this protocol cannot leave a reward out")
         if any(x and x.truncated for x in scores):
-            log.warning("only the start of a sequence was scored, and the RL routes' protocols have no flag for that")
+            log.warning("a sequence was truncated, and the RL routes' protocols have no flag for that")
         return [x.value for x in scores if x]
 
 

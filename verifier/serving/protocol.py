@@ -14,6 +14,7 @@ from verifier.runtime.errors import UserError
 _T = TypeVar("_T")
 _List = Annotated[list[_T], Field(fail_fast=True)]  # Else a long list of the wrong type makes millions of errors.
 Item = str | _List[int] | _List[dict[str, Any]] | dict[str, Any]
+Completion = Item | _List[str]
 _Schemas = _List[dict[str, Any]]
 Weights = Annotated[str | None, Field(description="The fingerprint of the weights that gave this answer.")]
 _TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")
@@ -23,7 +24,7 @@ class ScoreRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     prompts: _List[Item] = Field(description="Each is text, messages or token ids.")
-    completions: _List[Item | _List[str]] | None = Field(None, description="One for each prompt.")
+    completions: _List[Completion] | None = Field(None, description="One for each prompt.")
     finished: bool | _List[bool] = Field(True, description="Whether a text completion has ended.")
     token_values: bool = Field(False, description="Also return a value for each completion token.")
     offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")

@@ -16,7 +16,7 @@ from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError, located
 
-_CHUNK = 1 << 20  # characters that are tokenised together
+_CHUNK = 1 << 18  # characters that are tokenised together, at a hundred bytes or more for each
 
 
 def encode(
