@@ -3,14 +3,16 @@
 import re
 import subprocess
 import sys
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from verifier import cli
+from verifier import cli, train
 from verifier.models.value_model import ValueModel
+from verifier.training.config import TrainConfig
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,6 +22,16 @@ def test_help_loads_no_torch(name):
     code = f"import sys, verifier.cli\nsys.argv = ['', {name!r}, '--help']\ntry: verifier.cli.main()\n"
     code += "finally: assert 'torch' not in sys.modules"
     assert "--help" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_trains_help_has_each_flag_once_and_those_of_a_first_run_on_top(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        train.main(["--help"])
+    shown = capsys.readouterr().out
+    flags = re.findall(r"^  --([\w-]+)", shown, re.M)
+    assert sorted(flags) == sorted(field.name.replace("_", "-") for field in fields(TrainConfig))
+    assert flags[:2] == ["model-path", "data-path"]
+    assert "--precision {auto,fp32,bf16}  (default: auto)\n      What matrix products run in" in shown
 
 
 def test_an_unknown_command_lists_the_real_ones(monkeypatch, capsys):

@@ -31,7 +31,7 @@ def test_every_command_parses(monkeypatch):
     for name in cli.COMMANDS:
         module = __import__(f"verifier.{name}", fromlist=["main"])
         monkeypatch.setattr(
-            module, "run_command", lambda n, schema, _, args: cli.run_command(n, schema, parsed.append, args)
+            module, "run_command", lambda n, schema, _, *rest: cli.run_command(n, schema, parsed.append, *rest)
         )
     for page in [*PAGES, *ROOT.glob("scripts/paper_*.sh")]:
         for name, words in commands(page):

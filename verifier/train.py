@@ -3,10 +3,11 @@
 from verifier.cli import run_command
 from verifier.models.io.folders import checkpoints
 from verifier.training.config import TrainConfig
+from verifier.training.flag_groups import GROUPS
 
 
 def main(args: list[str] | None = None) -> None:
-    run_command("train", TrainConfig, _train, args)
+    run_command("train", TrainConfig, _train, args, GROUPS)
 
 
 def _train(config: TrainConfig) -> None:

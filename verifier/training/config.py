@@ -156,6 +156,8 @@ class TrainConfig(TrainerConfig, Columns):
     """Roll-outs a step, over all ranks."""
     small_group_size: int = 4
     """Neighbouring roll-outs of a problem that are drawn together, and so share their prefix."""
+    balance_labels: bool = False
+    """Draw as many correct as failed roll-outs of each problem, and none of a problem that has one outcome."""
 
     run_name: str = "verifier"
     """Names the run folder, the tracker's run and the hub repository."""
@@ -201,6 +203,10 @@ class TrainConfig(TrainerConfig, Columns):
             check_at_least(self, 1, "eval_size")
         if self.data_weights and not (min(self.data_weights) >= 0 and 0 < sum(self.data_weights) < math.inf):
             raise UserError("--data-weights must be finite, none negative, and one above 0")
+        if self.balance_labels and self.total_batch_size % 2:
+            raise UserError("--balance-labels needs an even --total-batch-size")
+        if self.balance_labels and self.prompt_value:
+            raise UserError("--prompt-value learns each problem's pass rate, which --balance-labels hides: give one")
         if self.num_epochs is not None and not 0 < self.num_epochs < math.inf:
             raise UserError("--num-epochs must be above 0")
         if self.best_by.removeprefix("val/") not in (choices := LOWER_IS_BETTER + HIGHER_IS_BETTER):

@@ -25,6 +25,7 @@ from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
+from verifier.objectives.balance import AtEvenOdds
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.ranks import Ranks
@@ -62,7 +63,9 @@ class Trainer:
         config: TrainerConfig,
         ranks: Ranks,
         stepwise: bool = False,
+        balanced_from: float | None = None,
     ) -> None:
+        """`balanced_from`: the data's pass rate, where batches hold as many correct as failed roll-outs."""
         check_context_parallel(model.backbone, config.context_parallel)  # The start-up probe may have left the tree.
         ranks = ranks.meshed(config.context_parallel)
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
@@ -71,7 +74,9 @@ class Trainer:
         self._record = head_record(config, model.head_design, objective, stepwise)
         if model.record.tokens == "none":  # A trained head keeps its own until the first update.
             model.record = self._record
-        self._losses = step_losses(objective, model, self._record.scale, prompt_format, config)
+        self._objective = objective
+        in_steps = AtEvenOdds(objective, balanced_from) if balanced_from else objective
+        self._losses = step_losses(in_steps, model, self._record.scale, prompt_format, config)
         self.objectives = [loss.objective for loss in self._losses]
         model.set_precision(config.precision, ranks.device, config.attention_kernel, backward=True)
         hardware = Hardware.of(ranks, model.compute_dtype)
@@ -122,7 +127,7 @@ class Trainer:
             as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs),
             labels,
         )
-        items = self.objectives[0].items(data.sampler_index)
+        items = self._objective.items(data.sampler_index)
         if not len(items):
             raise UserError("pairs need a prompt with both a correct and a failed roll-out, and there is none")
         return self.update(self.collator(data).batch(items), began)
@@ -148,7 +153,7 @@ class Trainer:
     def save(self, folder: str | Path) -> None:
         """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
         with self._alone():
-            card, weights = model_card(self.model, self.config, self.objectives[0], self.steps_taken), self.weights()
+            card, weights = model_card(self.model, self.config, self._objective, self.steps_taken), self.weights()
             save_new_folder(
                 Path(folder).expanduser(),
                 lambda path: write_model_folder(path, self.model, weights, self.prompt_format, card),
@@ -236,7 +241,7 @@ class Trainer:
 
     def validate(self, data: RollOuts) -> dict[str, float]:
         with self._alone():
-            collator = replace(self.collator(data), objectives=self.objectives[:1])
+            collator = replace(self.collator(data), objectives=[self._objective])
             return validate(self.loss_model, collator, self.steps_taken, self.config.eval_buckets)
 
     def weights(self) -> dict[str, Tensor]:
@@ -248,7 +253,7 @@ class Trainer:
         if len(labels := as_list(labels, "labels")) != len(transcripts):
             raise UserError(f"there are {len(transcripts)} roll-outs, and labels must be a list of as many")
         labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
-        soft_labels = self.model.num_labels == 1 and self.objectives[0].gives_probabilities
+        soft_labels = self.model.num_labels == 1 and self._objective.gives_probabilities
         table = token_table_of(labelled, self.prompt_format)
         config, vocabulary = self.config, self.model.config.vocab_size
         return load_roll_outs(table, "the batch", config.max_length, vocabulary, soft_labels, config.truncation)

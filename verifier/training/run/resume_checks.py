@@ -12,6 +12,7 @@ FIXED_SETTINGS = (
     "total_batch_size",
     "data_weights",
     "small_group_size",
+    "balance_labels",
     "max_length",
     "truncation",
     "head",

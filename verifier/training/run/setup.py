@@ -5,16 +5,19 @@ import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.rules import DataRules
 from verifier.data.batching.sampler import Batches
+from verifier.data.labels import success
 from verifier.data.legacy import rules_of
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
+from verifier.objectives.balance import balanced_sampler
 from verifier.objectives.base import Objective
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
@@ -54,6 +57,8 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
     prompt_format = splitter.collected or splitter.prompt_format
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
         raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
+    if config.balance_labels and train.table.has_step_labels:
+        raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
     sampler = _sampler(config, objective, train)
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
@@ -67,11 +72,18 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
 
 
 def _sampler(config: TrainConfig, objective: Objective, train: RollOuts) -> Batches:
+    make = balanced_sampler(objective, config.head) if config.balance_labels else objective.sampler
     sizes = config.total_batch_size, config.small_group_size
     if not config.data_weights:
-        return objective.sampler(train.sampler_index, *sizes, config.seed)
-    samplers = [objective.sampler(source.sampler_index, *sizes, config.seed) for source in train.by_source()]
+        return make(train.sampler_index, *sizes, config.seed)
+    samplers = [make(source.sampler_index, *sizes, config.seed) for source in train.by_source()]
     return MixedSampler(samplers, train.source_sizes, config.data_weights)
+
+
+def _pass_rate(config: TrainConfig, train: RollOuts) -> float:
+    """Of the batches as they would be without --balance-labels."""
+    rates = [success(source.sampler_index.labels).mean() for source in train.by_source()]
+    return float(np.average(rates, weights=config.data_weights or None))
 
 
 def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
@@ -99,7 +111,9 @@ def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
     folder = checkpoint if checkpoint and not config.lora_rank else inputs.base
     model = load_trainable(folder, config, mapped=config.sharding == "fsdp" and ranks.size > 1)
-    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks, inputs.train.table.has_step_labels)
+    stepwise = inputs.train.table.has_step_labels
+    balanced_from = _pass_rate(config, inputs.train) if config.balance_labels else None
+    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks, stepwise, balanced_from)
     if checkpoint and saved:
         trainer.steps_taken = saved.step
         trainer.optimizer.updates, trainer.optimizer.skipped_in_a_row = saved.updates, saved.skipped_in_a_row
