@@ -23,8 +23,10 @@ def as_label(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         label = np.nan
     if not (0 <= label <= 1 or label == UNFINISHED):
+        comma = isinstance(value, str) and value.strip().replace(",", "", 1).isdecimal() and "," in value
         raise UserError(
             f"label {reprlib.repr(value)} is not 0 (incorrect), 1 (correct), 2 (unfinished), a boolean or a fraction"
+            + ": write a decimal comma as a point, and several labels as a list" * comma
         )
     return label
 
