@@ -73,7 +73,7 @@ def test_the_server_keeps_its_routes(server):
 def test_a_missing_extra_is_named_with_its_command(extra, path, monkeypatch):
     monkeypatch.setitem(sys.modules, extra, None)
     monkeypatch.delitem(sys.modules, "verifier.rl.torchrl", raising=False)
-    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(ImportError, match=rf"pip install 'value-verifier\[{extra}\]'"):
         parameters(path)
 
 

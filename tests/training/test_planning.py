@@ -103,9 +103,25 @@ def test_under_fsdp_the_hours_count_the_wait_in_each_pass(train, tmp_path, capsy
     rows = [{"roll_in_ids": [[i]], "roll_outs_ids": [[7] * n], "labels": [1]} for i, n in enumerate([99, 49, 49])]
     step = {"num_steps": 1, "total_batch_size": 3, "small_group_size": 1, "micro_batch_tokens": 60, "max_length": 100}
     plan = {"dry_run": True, "dry_run_ranks": 2, "dry_run_gpu_gib": 80, "dry_run_gpu_tflops": 1, "eval_every": 0}
-    for sharding, hours in (("ddp", 100), ("fsdp", 150)):
+    for sharding, hours, waiting in (("ddp", 100, 0), ("fsdp", 150, 33)):
         train(data_path=makers.write_jsonl(tmp_path / "d.jsonl", rows), sharding=sharding, **step, **plan)
-        assert number(capsys.readouterr().out, "hours") == hours
+        said = capsys.readouterr().out
+        assert (number(said, "hours"), number(said, "seconds a step")) == (hours, 3600 * hours)
+        assert number(said, "spent waiting for the busiest GPU") == waiting and ("wait less" in said) == bool(waiting)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_data_that_teaches_little_gets_a_warning(train, tmp_path, capsys, dry_run):
+    def said(labels, steps):
+        rows = [{"prompt": f"q{i}", "completions": ["a", "b"], "labels": own} for i, own in enumerate(labels)]
+        data = makers.write_jsonl(tmp_path / f"{steps}.jsonl", rows)
+        settings = {"num_steps": steps, "total_batch_size": 256, "eval_every": 0, "dry_run": dry_run}
+        train(data_path=data, output_dir=tmp_path / str(steps), **settings)
+        return capsys.readouterr().out
+
+    bad, good = said([[1, 1], [0, 2]], 2), said([[1, 1], [0, 1]], 1)
+    for warning in ("no training problem has both outcomes", "memorise the data"):
+        assert warning in bad and warning not in good
 
 
 def test_a_dry_run_shows_the_ends_of_a_trace_of_many_turns(tmp_path, capsys):
@@ -136,6 +152,15 @@ def test_a_dry_run_gives_a_checkpoints_size(train, tmp_path, capsys, monkeypatch
     assert number(capsys.readouterr().out, "a checkpoint, GiB") == pytest.approx(
         on_disk, rel=0.05
     )  # The files have headers.
+
+
+def test_a_dry_run_gives_the_size_of_all_that_is_kept(train, capsys, monkeypatch):
+    monkeypatch.setattr(cost, "_gib", str)
+    settings = {"num_steps": 5, "save_every": 2, "max_keep_ckpts": 0}
+    train(dry_run=True, **settings)
+    on_disk = sum(x.stat().st_size for x in train(**settings).glob("model_*/**/*.safetensors"))
+    planned = number(capsys.readouterr().out, "the checkpoints that are kept, at most, GiB")
+    assert planned == pytest.approx(on_disk, rel=0.05)
 
 
 def test_training_warns_of_roll_outs_past_the_backbones_positions(train, tmp_path, capsys):

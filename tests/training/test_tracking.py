@@ -62,7 +62,7 @@ def test_a_tracker_that_fails_costs_one_warning(train, monkeypatch, capsys, faul
 
 def test_a_missing_tracker_is_named_with_its_extra(refused, monkeypatch):
     monkeypatch.setitem(__import__("sys").modules, "wandb", None)
-    assert "pip install '.[wandb]'" in refused(track=True, tracker="wandb")
+    assert "pip install 'value-verifier[wandb]'" in refused(track=True, tracker="wandb")
 
 
 class Hub(BaseHTTPRequestHandler):

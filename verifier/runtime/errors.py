@@ -40,4 +40,4 @@ def check_at_least(config: object, minimum: int, *fields: str) -> None:
 
 def require_extra(extra: str, module: str | None = None) -> None:
     if not importlib.util.find_spec(module or extra):
-        raise MissingExtra(f"{extra} is not installed. In verifier's folder, run: pip install '.[{extra}]'")
+        raise MissingExtra(f"{extra} is not installed. Run: pip install 'value-verifier[{extra}]'")

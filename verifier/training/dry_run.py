@@ -10,14 +10,14 @@ from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.rules import DataRules
 from verifier.data.example import Example
 from verifier.data.io.sources import choose_split, open_splits, paths_in
-from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED, success
+from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
 from verifier.data.rows.layouts import read_group
-from verifier.evaluation.metrics import by_problem
 from verifier.models.io.folders import find_model
 from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, show_table
 from verifier.training.config import TrainConfig
 from verifier.training.planning.cost import show_cost
+from verifier.training.run.data_warnings import mixed_problems, warn_of_data
 from verifier.training.run.setup import Inputs, read_inputs
 
 _SHOWN = 600  # characters of each stretch of the example
@@ -30,6 +30,7 @@ def dry_run(config: TrainConfig) -> None:
     inputs = read_inputs(config, find_model(config.model_path, weights=False), DataRules())
     _show_data(inputs)
     _show_example(inputs)
+    warn_of_data(inputs)
     show_cost(inputs)
     log.info("This was a dry run: nothing was trained, and %s was not written.", config.run_folder)
 
@@ -67,9 +68,8 @@ def _show_data(inputs: Inputs) -> None:
 
 
 def _describe(data: RollOuts) -> dict[str, object]:
-    problems, labels = data.sampler_index.problems, data.sampler_index.labels
+    labels = data.sampler_index.labels
     lengths, starts = (data.index[name][data.selected] for name in ("length", "start"))
-    targets = success(labels)
 
     def spread(counts: np.ndarray) -> str:
         return f"{counts.min():,} / {round(np.median(counts)):,} / {counts.max():,}"
@@ -79,7 +79,7 @@ def _describe(data: RollOuts) -> dict[str, object]:
 
     return {
         "problems": len(data.problems),
-        "problems with both outcomes": sum(int(np.ptp(targets[own]) > 0) for own in by_problem(problems)),
+        "problems with both outcomes": mixed_problems(data),
         "roll-outs": len(data),
         "correct": count(labels == CORRECT),
         "incorrect": count(labels == INCORRECT),

@@ -12,6 +12,7 @@ from verifier.models.io.folders import validation_of
 from verifier.runtime.console import log, progress
 from verifier.runtime.ranks import Ranks, check_mesh, join_ranks
 from verifier.training.config import TrainConfig
+from verifier.training.run.data_warnings import warn_of_data
 from verifier.training.run.run_folder import RunFolder, check_is_run_folder, finished_unsaved
 from verifier.training.run.setup import Inputs, build_trainer, load_inputs
 from verifier.training.run.signals import stop_requests
@@ -82,7 +83,7 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
     where = f"{ranks.size} x {ranks.device.type}, up to {trainer.memory.budget.tokens:,} tokens a pass"
     if ranks.context.size > 1:
         where += f", split over {ranks.context.size} ranks"
-    log.info(f"Training {trained:,} weights in {dtype} on {where}")
+    log.info(f"Training {trained:,} weights, with {dtype} matmuls, on {where}")
     log.info(
         f"{inputs.config.num_steps:,} steps make {inputs.config.num_steps / inputs.sampler.steps_per_epoch:.3g} epochs"
     )
@@ -91,8 +92,7 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
             labels = data.index["label"][data.selected]
             correct = success(labels).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
-            if correct in (0, 1):
-                log.warning(f"{name.lower()} data in which all or none are correct cannot tell right from wrong")
+    warn_of_data(inputs)
 
 
 def _line(record: dict[str, float], num_steps: int, seconds_a_step: float) -> str:

@@ -1,5 +1,6 @@
 """The dry run's table of costs, and its verdict."""
 
+import math
 import os
 
 import torch
@@ -18,6 +19,8 @@ from verifier.training.run.setup import Inputs
 from verifier.training.step.memory import Hardware
 from verifier.training.step.model_setup import choose_trained, new_head
 
+_MUCH_WAITING = 0.25
+
 
 def plan_job(inputs: Inputs) -> Job:
     config = inputs.config
@@ -34,12 +37,20 @@ def show_cost(inputs: Inputs) -> None:
         log.info(f"Tokens, FLOPs and hours are extrapolated from the first {job.work.steps:,} steps.")
     _warn_past_positions(job)
     if job.fits and job.work.bf16_inputs:
-        log.info("To save memory, some passes will keep their layers' inputs in bf16, which rounds the gradient.")
+        log.info(
+            "To save memory, some passes will keep their layers' inputs in bf16, which rounds the gradient. "
+            "A larger --context-parallel or --activation-gib avoids that."
+        )
     if job.hardware.gpu_bytes is None:
         log.info("To learn whether it fits your GPUs, and the hours, add --dry-run-gpu-gib and --dry-run-ranks.")
         return
 
-    log.info(f"The hours assume {config.dry_run_gpu_tflops:g} TFLOP/s on each GPU, which --dry-run-gpu-tflops sets.")
+    log.info(
+        f"The hours assume {config.dry_run_gpu_tflops:g} TFLOP/s on each GPU (--dry-run-gpu-tflops; the default is an "
+        "H200's), and leave out communication, validation and saving."
+    )
+    if job.waiting > _MUCH_WAITING:
+        log.info("The GPUs wait less with a larger --total-batch-size or --context-parallel.")
     if not job.memory.token.modelled:
         log.warning("the estimate may be far too low without a flash kernel, as memory may be quadratic in length")
     need = f"about {_gib(job.work.peak)} GiB on each GPU, and may use {_gib(job.usable_bytes)} ({USABLE:.0%})"
@@ -70,16 +81,19 @@ def _counts(job: Job) -> list[list[object]]:
     config, work = job.config, job.work
     scale, about = config.num_steps / work.steps, "" if work.steps == config.num_steps else "about "
     weights, optimizer = _checkpoint_bytes(job)
+    saves = math.ceil(config.num_steps / config.save_every) if config.save_every > 0 else 0
+    kept = min(saves, config.max_keep_ckpts + 1) if config.max_keep_ckpts > 0 else saves  # One more may be the best.
     return [
         ["steps", config.num_steps],
         ["epochs", f"{config.num_steps / job.inputs.sampler.steps_per_epoch:,.2f}"],
         ["tokens before sharing", f"{about}{round(scale * work.unshared_tokens):,}"],
         ["tokens after sharing", f"{about}{round(scale * work.tokens):,}"],
         ["FLOPs after sharing, with no recomputation", f"{scale * work.flops:.2e}"],
-        ["tokens in a micro-batch, at most", job.memory.budget.tokens],
+        ["a micro-batch's budget, tokens", job.memory.budget.tokens],
         ["longest roll-out, with its prompt", work.longest],
         ["a checkpoint, GiB", _gib(weights + optimizer)],
         ["  without the optimiser's state", _gib(weights)],
+        ["the checkpoints that are kept, at most, GiB", _gib(kept * weights + min(kept, 2) * optimizer)],
     ]
 
 
@@ -93,7 +107,12 @@ def _estimates(job: Job) -> list[list[object]]:
     ]
     if job.hardware.gpu_bytes is not None:
         seconds = config.num_steps / work.steps * work.slowest_flops / (config.dry_run_gpu_tflops * 1e12)
-        rows += [["longest roll-out that fits", job.longest_that_fits], ["hours", f"{seconds / 3600:,.2f}"]]
+        rows += [
+            ["longest roll-out that fits", job.longest_that_fits],
+            ["seconds a step", f"{seconds / config.num_steps:,.2f}"],
+            ["hours", f"{seconds / 3600:,.2f}"],
+            ["  spent waiting for the busiest GPU", f"{job.waiting:.0%}"],
+        ]
     return rows
 
 
@@ -107,10 +126,10 @@ def _checkpoint_bytes(job: Job) -> tuple[int, int]:
 
 def _warn_past_positions(job: Job) -> None:
     data, limit = job.inputs.train, position_limit(job.model.config)
-    if job.config.max_length > limit:
+    if longer := (data.lengths(data.selected) > limit).sum():
         log.warning(
             f"--max-length {job.config.max_length} is past the {limit:,} positions that the backbone was made for "
-            f"(max_position_embeddings), and {(data.lengths(data.selected) > limit).sum():,} roll-outs are longer"
+            f"(max_position_embeddings), and {longer:,} roll-outs are longer"
         )
 
 

@@ -66,6 +66,11 @@ class Job:
     def fits(self) -> bool:
         return self.work.peak <= self.usable_bytes
 
+    @property
+    def waiting(self) -> float:
+        """The fraction of the ranks' time in which they wait for the busiest."""
+        return max(0, 1 - self.work.flops / (self.hardware.ranks * self.work.slowest_flops))
+
     @cached_property
     def longest_that_fits(self) -> int:
         """In tokens, for a roll-out whose tokens all carry loss. Each roll-out of a pair may be as long."""

@@ -149,9 +149,9 @@ def _show(step: int, found: _Metrics) -> None:
     rows = [[f"{b.start}-{b.stop}", b.tokens, *(b.figures[name] for name in names)] for b in buckets]
     rows.append(["all tokens", None, *(overall.get(name) for name in names)])
     rows.append(["last token", overall["n_rollouts"], overall["auroc_last"]])
-    rows.append([f"last, within {mixed} problems", None, overall["auroc_within"]])
+    rows.append([f"auroc_within (problems: {mixed})", None, overall["auroc_within"]])
     loss = "" if overall["loss"] is None else f": loss {overall['loss']:.4f}"
-    header = ["position", "tokens", "AUROC", "accuracy", "Brier", "calibration"]
+    header = ["position", "tokens", "AUROC", "accuracy", "Brier", "calibration error"]
     show_table(f"Validation at step {step}{loss}", header, rows)
     if (ratio := overall["mse_ratio"]) is not None and ratio >= 1:
         log.warning(f"mse_ratio is {ratio:.2f}: as an audited reward, these values are no better than a constant")

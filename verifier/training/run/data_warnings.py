@@ -1,0 +1,27 @@
+"""What makes a run's data teach little, said before training and in a dry run."""
+
+import numpy as np
+
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.labels import success
+from verifier.runtime.console import log
+from verifier.training.run.setup import Inputs
+
+_MANY_EPOCHS = 100
+
+
+def mixed_problems(data: RollOuts) -> int:
+    """How many problems have roll-outs whose labels differ."""
+    problems, targets = data.sampler_index.problems, success(data.sampler_index.labels)
+    return len(np.unique(problems[1:][(np.diff(problems) == 0) & (np.diff(targets) != 0)]))
+
+
+def warn_of_data(inputs: Inputs) -> None:
+    train = inputs.train
+    for name, data in (("training", train), ("validation", inputs.validation)):
+        if data and success(data.sampler_index.labels).mean() in (0, 1):
+            log.warning(f"{name} data in which all or none are correct cannot tell right from wrong")
+        elif data is train and len(train) > len(train.problems) and not mixed_problems(train):
+            log.warning("no training problem has both outcomes, so knowing the problem is enough to fit the labels")
+    if (epochs := inputs.config.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
+        log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")
