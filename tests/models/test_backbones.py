@@ -91,6 +91,25 @@ def test_a_family_trains_and_scores_as_stock_transformers_does(tmp_path, family,
     )
 
 
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in [*families.ON_THE_TREE, "qwen3_5", "mamba"]],
+)
+def test_the_layers_that_are_kept_compute_what_they_did(tmp_path, family):
+    stock = families.save(tmp_path / "lm", family, (families.UNSHARED | families.ON_THE_TREE).get(family))
+    if family in ("gemma4_text", "mamba"):
+        with pytest.raises(ValueError, match="--keep-layers is not known"):
+            Trainer.from_pretrained(tmp_path / "lm", keep_layers=1)
+        return
+    (trainer := Trainer.from_pretrained(tmp_path / "lm", keep_layers=1, max_length=1024)).save(tmp_path / "saved")
+    text = text_model(stock)
+    (text.h if family == "gpt2" else text.layers)[1].forward = lambda hidden, *_, **__: hidden
+    roll_in, roll_out, _ = ROLL_OUTS[0]
+    expected = stock_logits(stock, trainer.model.score, roll_in, roll_out).softmax(1)[:, 1].detach()
+    (found,) = Scorer.from_pretrained(tmp_path / "saved").token_values([roll_in], [roll_out])
+    assert found == pytest.approx(expected.numpy(), abs=1e-5)
+
+
 def test_every_family_on_the_tree_is_tested_and_in_the_docs():
     tested = {*families.ON_THE_TREE, *(text for text, *_ in families.VISION.values())} - {"llama4_text"}
     page = (Path(__file__).parents[2] / "docs/backbones.md").read_text()

@@ -107,6 +107,7 @@ def test_torchrun_killed_twenty_times_ends_bit_identical(train, settings, tmp_pa
         (1, {"train_bt_model": True}),
         (2, {"freeze_layers": 1, "lm_loss_weight": 0.1, "sharding": "fsdp"}),
         (1, {"num_labels": 1, "lora_rank": 2}),
+        (1, {"keep_layers": 1}),
         (2, {"use_dora": True, "lora_rank": 2, "sharding": "fsdp"}),
     ],
 )

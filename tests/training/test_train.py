@@ -167,6 +167,8 @@ def test_the_rate_reaches_its_peak_and_decays_to_its_floor(steps, peak_at):
         ({"data_num_response": 56}, "row 1: the problem has"),
         ({"total_batch_size": 0}, "--total-batch-size must be at least 1"),
         ({"freeze_layers": 3}, "the backbone has 2"),
+        ({"keep_layers": 3}, "--keep-layers is 3, and the backbone has 2"),
+        ({"keep_layers": 1, "freeze_layers": 2}, "the backbone has 1"),
         ({"max_lr": "nan"}, "--max-lr"),
         ({"num_epochs": 2}, "give one"),
         ({"best_by": "luck"}, "--best-by is one of loss"),

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from verifier.runtime.errors import UserError
+
 PLAIN_FAMILIES = {"qwen2", "qwen3", "llama", "mistral"}
 """Their layers are as `NarrowLastLayer` has it, and attend once, as `KeptAttention` needs."""
 DELTA_NET_FAMILIES = {"qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"}
@@ -152,6 +154,18 @@ def _linears(module: nn.Module) -> list[Any]:
 def _dora_numbers(linears: list[Any]) -> int:
     """DoRA keeps each layer's output, and its adapter's."""
     return sum(2 * linear.out_features for linear in linears if getattr(linear, "lora_magnitude_vector", None))
+
+
+def keep_lowest_layers(config: Any, count: int) -> None:
+    """Change `config` to that of its first `count` layers, which compute what they did."""
+    if config.model_type not in TREE_FAMILIES - {"gemma4_text"}:  # Its layers are laid out from the top.
+        raise UserError(f"--keep-layers is not known to leave the lower layers of {config.model_type} as they are")
+    if count > (depth := config.num_hidden_layers):
+        raise UserError(f"--keep-layers is {count}, and the backbone has {depth}")
+    config.num_hidden_layers = count
+    for name in ("layer_types", "mlp_layer_types", "no_rope_layers"):
+        if each := vars(config).get(name):
+            setattr(config, name, each[:count])
 
 
 def length_limit(config: Any) -> tuple[float, str]:

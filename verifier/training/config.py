@@ -59,6 +59,8 @@ class TrainerConfig:
     """Dropout before the head."""
     attention_dropout: float = 0.0
     """Dropout on attention weights."""
+    keep_layers: int | None = None
+    """Use only this many of the lowest layers, and drop the rest: training and scoring get cheaper."""
     freeze_layers: int = 0
     """Leave this many of the lowest layers, and the embedding below them, as they are."""
     lora_rank: int | None = None
@@ -109,7 +111,7 @@ class TrainerConfig:
         if self.chat_template_kwargs is not None:  # From Python it may be a dict.
             object.__setattr__(self, "chat_template_kwargs", json.dumps(as_template_kwargs(self.chat_template_kwargs)))
         check_at_least(self, 1, "num_steps", "max_length", "micro_batch_tokens", "micro_batch_size", "lora_rank")
-        check_at_least(self, 1, "context_parallel")
+        check_at_least(self, 1, "context_parallel", "keep_layers")
         check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
         check_at_least(self, 0, "lm_loss_weight", "freeze_layers")
         for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):

@@ -9,7 +9,8 @@ GROUPS = {
     "Data": """validation_data_path data_weights balance_labels data_num_response truncation
         system_prompt prompt_suffix chat_template chat_template_kwargs""",
     "Data: which column holds what": " ".join(field.name for field in fields(Columns)),
-    "Model": "tokenizer_path head num_labels freeze_layers lora_rank use_dora p_dropout attention_dropout",
+    "Model": """tokenizer_path head num_labels keep_layers freeze_layers lora_rank use_dora
+        p_dropout attention_dropout""",
     "Optimisation: the loss": "train_bt_model objective prompt_value lm_loss_weight lm_head_path",
     "Optimisation: the steps": """num_steps total_batch_size small_group_size max_lr warmup_steps disable_lr_schedule
         beta1 beta2 weight_decay grad_norm_clip seed""",

@@ -16,7 +16,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from verifier.models.backbone import TREE_FAMILIES, Backbone
+from verifier.models.backbone import TREE_FAMILIES, Backbone, keep_lowest_layers
 from verifier.models.exactness import choose_path
 from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
@@ -45,12 +45,13 @@ def check_has_weights(folder: Path) -> None:
         raise UserError(f"{folder} holds no checkpoint and no model*.safetensors (pickled weights are never read)")
 
 
-def load_config(folder: Path) -> Any:
+def load_config(folder: Path, layers: int | None = None) -> Any:
     """The text model's, where the checkpoint reads images too."""
-    return _text_config(_load_whole_config(folder))
+    return _text_config(_load_whole_config(folder, layers))
 
 
-def _load_whole_config(folder: Path) -> Any:
+def _load_whole_config(folder: Path, layers: int | None = None) -> Any:
+    """With `layers`, of only that many of the lowest."""
     if not (folder / "config.json").exists():
         check_has_weights(folder)
     try:
@@ -61,6 +62,8 @@ def _load_whole_config(folder: Path) -> Any:
         raise UserError(f"{folder} has format {config.verifier_format_version}: upgrade verifier to read it")
     if getattr(config, "is_encoder_decoder", False) or not hasattr(_text_config(config), "vocab_size"):
         raise UserError(f"{folder} holds a {config.model_type} model, which is not a causal language model")
+    if layers:
+        keep_lowest_layers(_text_config(config), layers)
     return config
 
 
@@ -111,13 +114,14 @@ def load_model(
     attention_dropout: float = 0.0,
     max_length: int | None = None,
     mapped: bool = False,
+    layers: int | None = None,
 ) -> ValueModel:
     """The model in fp32 on the CPU. With `new_head`, a random one takes the place of any head of another design.
 
     With `mapped`, the backbone's weights stay views of the file, in its dtype, for a caller that will shard them.
     """
     check_has_weights(folder)
-    config = _text_config(whole := _load_whole_config(folder))
+    config = _text_config(whole := _load_whole_config(folder, layers))
     own, weights = read_head(folder, whole)
     keep = own and (not new_head or (own.ours and own.kind == new_head.kind))
     if not (head := own if keep else new_head):
@@ -172,10 +176,12 @@ def say_if_unshared(backbone: Backbone) -> None:
         )
 
 
-def load_shapes(folder: Path, head: Head, max_length: int, with_lm_head: bool = False) -> ValueModel:
+def load_shapes(
+    folder: Path, head: Head, max_length: int, with_lm_head: bool = False, layers: int | None = None
+) -> ValueModel:
     """The model on the meta device, from its config alone."""
     with torch.device("meta"):
-        config = _text_config(whole := _load_whole_config(folder))
+        config = _text_config(whole := _load_whole_config(folder, layers))
         model = ValueModel(
             _text_model(_backbone_class(whole)(whole), config)[1].float(), Backbone.of(config, max_length), head
         )

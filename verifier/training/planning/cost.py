@@ -24,7 +24,9 @@ _MUCH_WAITING = 0.25
 
 def plan_job(inputs: Inputs) -> Job:
     config = inputs.config
-    model = load_shapes(inputs.base, new_head(config), config.max_length, with_lm_head=bool(config.lm_loss_weight))
+    model = load_shapes(
+        inputs.base, new_head(config), config.max_length, bool(config.lm_loss_weight), config.keep_layers
+    )
     choose_trained(model, config)
     return Job(inputs, config, model, _hardware(model, config))
 

@@ -22,6 +22,7 @@ FIXED_SETTINGS = (
     "problem_key",
     "prompt_value",
     "lm_loss_weight",
+    "keep_layers",
     "freeze_layers",
     "lora_rank",
     "use_dora",

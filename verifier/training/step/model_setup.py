@@ -30,8 +30,8 @@ Config = TypeVar("Config", bound=TrainerConfig)
 
 def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     """`config`, checked against the model in `base`, with the defaults that depend on that."""
-    check_length(load_config(base), config.max_length)
-    check_context_parallel(Backbone.of(load_config(base), config.max_length), config.context_parallel)
+    check_length(text := load_config(base, config.keep_layers), config.max_length)
+    check_context_parallel(Backbone.of(text, config.max_length), config.context_parallel)
     own, kind = head_of(base), head_kind(config, base)
     kept = own if own and own.ours and own.kind == kind else None
     labels: Any = kept and kept.labels
@@ -42,7 +42,7 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     if kind == "linear":
         if config.num_labels == 3 or config.train_bt_model:
             raise UserError("a linear head is regressed on the outcome: it has one label, and takes no pairs")
-        stock_token_classifier(load_config(base))  # which it will be saved as
+        stock_token_classifier(text)  # which it will be saved as
     if own and not kept:
         log.warning(f"the head of {base} ({own.kind}, {own.labels} labels) is replaced by a new, random {kind} head")
     labels = labels or config.num_labels or (1 if kind == "linear" else objective.default_labels)
@@ -101,7 +101,9 @@ def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) ->
     """New weights follow from the seed, and the caller's random numbers go on as they would have."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
-        model = load_model(folder, new_head(config), config.attention_dropout, config.max_length, mapped)
+        model = load_model(
+            folder, new_head(config), config.attention_dropout, config.max_length, mapped, config.keep_layers
+        )
         if config.lm_loss_weight:
             model.lm_head = _output_layer(folder, config, model, mapped)
         choose_trained(model, config)
