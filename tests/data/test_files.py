@@ -61,6 +61,7 @@ def test_a_file_saved_another_way_gives_the_clean_files_tokens_and_labels(tmp_pa
         ("a.csv", CSV + "x,1,2,0\n", "row 6: 4 cells under the 3 columns"),
         ("a.csv", CSV + 'x,"open,0\n', "row 6: a quote"),
         ("a.csv", CSV + "x,y,\n", "row 6: column 'label': label ''"),
+        ("a.csv", "prompt;completion;label\nq;a;0,5\n", "row 2: .*decimal comma"),
         ("a.csv", "prompt,label,label\n", "two columns"),
         ("a.csv", "prompt,completions,labels\nq,['a' 'b'],[1 0]\n", "row 2: .*no commas"),
         ("a.csv", "prompt,completions,labels\nq,['a' 'b'],1\n", "row 2: .*no commas"),

@@ -7,12 +7,12 @@ import transformers
 
 from tests import makers
 from verifier.data.batching.packing import pack
+from verifier.models.dropout import TokenDropout
 from verifier.models.exactness import check_length
 from verifier.models.heads import Head
 from verifier.models.io.saving import save_model
 from verifier.models.io.storage import load_model
 from verifier.models.tree import Tree
-from verifier.models.value_model import dropout_mask
 from verifier.models.values import log_odds
 from verifier.runtime.errors import UserError
 
@@ -22,7 +22,7 @@ def tree_logits(model, sequences, dropout=0.0, seed=0):
     tree = Tree(packed.tokens, packed.positions, packed.ends, torch.device("cpu"))
     read = np.concatenate(packed.paths)
     hidden = model.hidden_states(tree, read)
-    return model.head(hidden * dropout_mask(tree, read, hidden.shape[1], dropout, seed)).split(
+    return model.head(TokenDropout(tree, hidden.shape[1], dropout, seed)(hidden, read)).split(
         [len(path) for path in packed.paths]
     )
 

@@ -20,8 +20,6 @@ from verifier.models.tree import Tree
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
 
-DROPOUT_MASKS = 65521
-
 
 class ValueModel(nn.Module):
     """The attribute names `model` and `score` make the paper's weight names."""
@@ -189,14 +187,3 @@ def _bf16_is_fast(device: torch.device, width: int) -> bool:
         return has_flash_kernel(device, torch.bfloat16)
     # Emulated bf16 is many times slower than fp32, and in a narrow model the casts cost what the products gain.
     return torch.cpu._is_avx512_bf16_supported() and width >= 512
-
-
-def dropout_mask(tree: Tree, read: np.ndarray, width: int, p: float, seed: int) -> Tensor:
-    """[len(read), width]: for each token, a window of one random sequence, chosen by its id and position.
-
-    A token's mask so depends on neither the packing nor the number of ranks.
-    """
-    identities = tree.to_device(tree.tokens[read] * 7919 + tree.positions[read] * 40503)
-    generator = torch.Generator(tree.device).manual_seed(seed)
-    keep = torch.rand(DROPOUT_MASKS + width, generator=generator, device=tree.device) >= p
-    return (keep / (1 - p)).unfold(0, width, 1)[identities % DROPOUT_MASKS]

@@ -95,13 +95,15 @@ class Service:
     @asynccontextmanager
     async def admitted(self, request: Request, schema: type[Body]) -> AsyncIterator[tuple[Body, int]]:
         """The request's body and its size. Failures become statuses, and are logged, as some callers hide them."""
-        began, status, body = time.perf_counter(), 200, bytearray()
+        began, status, body, size = time.perf_counter(), 200, bytearray(), 0
         self._requests_in_hand += 1
         try:
             try:
                 await self._read(request, body)
                 async with _while_connected(request):
-                    yield await self._parse(schema, body), len(body)
+                    parsed = await self._parse(schema, body)
+                    size, body = len(body), bytearray()  # Its memory is free for the ids.
+                    yield parsed, size
             except pydantic.ValidationError as error:
                 first = error.errors(include_input=False)[0]
                 place = ".".join(map(str, first["loc"][:2])) or "body"
@@ -116,7 +118,7 @@ class Service:
             raise
         finally:
             self._requests_in_hand -= 1
-            self._bytes_in_hand -= len(body)
+            self._bytes_in_hand -= size + len(body)
             self._answers.labels(request.url.path, status).inc()
             self._seconds.observe(time.perf_counter() - began)
 

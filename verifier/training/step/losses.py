@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.models.dropout import TokenDropout
 from verifier.models.head_record import Scale
 from verifier.models.tree import Tree
-from verifier.models.value_model import ValueModel, dropout_mask
+from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
 from verifier.objectives.next_token import NextToken
 from verifier.objectives.prompt_value import WEIGHT as PROMPT_WEIGHT
@@ -94,12 +95,11 @@ class LossModel(nn.Module):
     ) -> Result:
         """Every rank of a context group gets the same result, and its own tokens' part of the gradient."""
         tree = tree.split_over(self.context)
+        drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
 
         def head(read: np.ndarray, hidden: Tensor) -> Tensor:
             def logits(part: Tensor, rows: slice) -> Tensor:
-                if dropout:
-                    part = part * dropout_mask(tree, read[rows], part.shape[1], dropout, seed)
-                return self.model.head(part)
+                return self.model.head(drop(part, read[rows]) if drop else part)
 
             return in_chunks(logits, hidden) if recompute and recompute.chunked else logits(hidden, slice(None))
 
