@@ -12,7 +12,7 @@ max-lr: 3.0e-4
 keep-layers: 18
 freeze-layers: 12
 
-# Every problem is trained on, and the last checkpoint is the result.
+# No problem is held out, and the last checkpoint is the result.
 eval-every: 0
 save-every: 100
 max-keep-ckpts: 2

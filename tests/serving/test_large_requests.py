@@ -77,6 +77,13 @@ def test_the_limit_is_exact_and_counts_only_what_is_scored(encoder):
         assert len(TokenLimit(cutting, 5000).encode(items, Extras(), Event())) == 100
 
 
+def test_padding_and_roll_outs_that_only_just_are_skipped_do_not_count(encoder):
+    padded = [Transcript("q", "a" + encoder.prompt_format.tokenizer.pad_token * 1000)] * 100
+    assert len(TokenLimit(encoder, 10_000).encode(padded, Extras(), Event())) == 100
+    skipping = replace(encoder, max_length=len(TEXT), overlong="skip")
+    assert TokenLimit(skipping, 10_000).encode([Transcript("q", TEXT)] * 100, Extras(), Event()) == [None] * 100
+
+
 @pytest.mark.parametrize("why", ["the client has gone", "the count has passed the limit"])
 def test_tokenising_stops_early(encoder, why):
     """The sample leaves out a prompt's replies."""

@@ -60,6 +60,15 @@ def test_a_balanced_run_resumes_and_two_ranks_give_the_same_losses(train, refuse
     )
 
 
+def test_the_log_says_what_is_left_out_and_an_error_names_its_source(train, refused, tmp_path, capsys):
+    rows = [{"prompt": [6, i], "completions": [[7]] * len(x), "labels": x} for i, x in enumerate(LABELS)]
+    mixed, alike = makers.write_jsonl(tmp_path / "a.jsonl", rows), makers.write_jsonl(tmp_path / "b.jsonl", rows[:1])
+    flags = {"balance_labels": True, "eval_every": 0, "num_steps": 1}
+    assert "b.jsonl: --balance-labels needs" in refused(data_path=f"{mixed},{alike}", data_weights=(1, 1), **flags)
+    train(data_path=mixed, **flags)
+    assert "an epoch is 8 roll-outs, from the 3 of 5 problems" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("labels", "flags", "message"),
     [

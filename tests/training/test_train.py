@@ -199,3 +199,9 @@ def test_validation_problems_that_are_trained_on_are_counted_and_a_repeated_flag
     main([*flags, "--data-path", f"{tmp_path}/a.jsonl,{tmp_path}/b.jsonl"])
     said = capsys.readouterr().out
     assert "2 of 3 validation problems" in said and "--data-path is given more than once" in said
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_trained_head_that_is_moved_to_another_layer_is_warned_of(train, value_model, capsys, layers):
+    train(model_path=value_model, keep_layers=layers, num_steps=1)
+    assert ("was trained on layer 2" in capsys.readouterr().out) == (layers == 1)

@@ -1,5 +1,6 @@
 """`--balance-labels`: as many correct as failed roll-outs of each problem, and values that keep the data's odds."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -70,4 +71,6 @@ class AtEvenOdds(Objective):
     def loss(self, output: Output, targets: Targets) -> Tensor:
         logits = output.logits
         is_value = torch.arange(logits.shape[1], device=logits.device) == min(CORRECT, logits.shape[1] - 1)
-        return self._objective.loss(Output.of(output.hidden, logits - self._log_odds * is_value), targets)
+        shifted = copy.copy(output)  # To read `hidden` would gather it from a context group's ranks.
+        shifted.logits = logits - self._log_odds * is_value
+        return self._objective.loss(shifted, targets)

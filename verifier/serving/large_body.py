@@ -28,8 +28,8 @@ def read_score_request(body: bytearray, check_ids: Callable[[list[int]], None]) 
     try:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
         columns = {name: msgspec.json.decode(fields[name], type=list[Raw]) for name in _COLUMNS if name in fields}
-    except (ValueError, RecursionError):  # pydantic says what is wrong, in the words that a small body gets.
-        return ScoreRequest.model_validate_json(body)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return ScoreRequest.model_validate_json(body)  # It says what is wrong, in the words that a small body gets.
     request = ScoreRequest.model_validate_json(msgspec.json.encode(fields | {name: [] for name in columns}))
     check_ids([sum(map(_count_ids, parts)) for parts in zip_longest(*columns.values(), fillvalue=Raw())])
     return request.model_copy(

@@ -36,10 +36,10 @@ class TokenLimit:
 
     def check_lengths(self, lengths: Iterable[float]) -> None:
         """`lengths`: for each roll-out, the tokens that it has at least. Those that will be cut off do not count."""
-        longest, overlong = self.encoder.max_length, self.encoder.overlong
-        if overlong != "refuse":
-            lengths = (x if x <= longest else longest * (overlong == "truncate") for x in lengths)
-        self._check(int(sum(lengths)))
+        if self.encoder.overlong == "truncate":
+            lengths = (min(x, self.encoder.max_length) for x in lengths)
+        if self.encoder.overlong != "skip":  # Any of them may turn out too long to be scored.
+            self._check(int(sum(lengths)))
 
     def _check(self, tokens: int) -> None:
         if tokens > self.limit:
@@ -47,16 +47,24 @@ class TokenLimit:
 
     def _check_sample(self, transcripts: Sequence[Transcript]) -> None:
         """Tokenising up to the limit takes seconds, and a random sample of the text gives its rate in milliseconds."""
-        texts = [[*_texts(item.prompt, replies=False), *_texts(item.completion, replies=True)] for item in transcripts]
+        if not (own := self.encoder.prompt_format):
+            return
+        texts = [
+            [
+                *map(own.endings.unpad_start, _texts(item.prompt, replies=False)),
+                *map(own.endings.unpad_end, _texts(item.completion, replies=True)),
+            ]
+            for item in transcripts
+        ]
         sizes = np.array([sum(map(len, parts)) for parts in texts])
-        if not self.encoder.prompt_format or sizes.sum() < max(self.limit, 2 * _WINDOWS * _WINDOW):
+        if sizes.sum() < max(self.limit, 2 * _WINDOWS * _WINDOW):
             return
         random, windows = np.random.default_rng(0), []
         for row in random.choice(len(texts), _WINDOWS, p=sizes / sizes.sum()):
             text = "".join(texts[row])
             start = random.integers(max(1, len(text) - _WINDOW))
             windows.append(check_text(text[start : start + _WINDOW]))
-        counts = np.array([len(ids) for ids in self.encoder.prompt_format.tokenize(windows)])
+        counts = np.array([len(ids) for ids in own.tokenize(windows)])
         rates = (counts - 2) / [len(window) for window in windows]  # Each edge of a window may split a token.
         self.check_lengths(sizes * (rates.mean() - _STANDARD_ERRORS * rates.std() / _WINDOWS**0.5))
 

@@ -23,5 +23,11 @@ def warn_of_data(inputs: Inputs) -> None:
             log.warning(f"{name} data in which all or none are correct cannot tell right from wrong")
         elif data is train and len(train) > len(train.problems) and not mixed_problems(train):
             log.warning("no training problem has both outcomes, so knowing the problem is enough to fit the labels")
+    if inputs.config.balance_labels:
+        drawn = inputs.sampler.steps_per_epoch * inputs.config.total_batch_size
+        log.info(
+            f"With --balance-labels, an epoch is {drawn:,.0f} roll-outs, "
+            f"from the {mixed_problems(train):,} of {len(train.problems):,} problems that have both outcomes"
+        )
     if (epochs := inputs.config.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
         log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")

@@ -12,6 +12,7 @@ from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.rules import DataRules
 from verifier.data.batching.sampler import Batches
+from verifier.data.io.sources import paths_in
 from verifier.data.labels import success
 from verifier.data.legacy import rules_of
 from verifier.data.render.prompt_format import PromptFormat
@@ -20,7 +21,7 @@ from verifier.models.io.storage import check_has_weights, load_config
 from verifier.objectives.balance import balanced_sampler
 from verifier.objectives.base import Objective
 from verifier.runtime.console import log
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run import checkpoints
@@ -76,7 +77,10 @@ def _sampler(config: TrainConfig, objective: Objective, train: RollOuts) -> Batc
     sizes = config.total_batch_size, config.small_group_size
     if not config.data_weights:
         return make(train.sampler_index, *sizes, config.seed)
-    samplers = [make(source.sampler_index, *sizes, config.seed) for source in train.by_source()]
+    samplers = []
+    for path, source in zip(paths_in(config.data_path), train.by_source(), strict=True):
+        with located(path):
+            samplers.append(make(source.sampler_index, *sizes, config.seed))
     return MixedSampler(samplers, train.source_sizes, config.data_weights)
 
 

@@ -45,6 +45,10 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
         stock_token_classifier(text)  # which it will be saved as
     if own and not kept:
         log.warning(f"the head of {base} ({own.kind}, {own.labels} labels) is replaced by a new, random {kind} head")
+    if kept and config.keep_layers and config.keep_layers < (depth := load_config(base).num_hidden_layers):
+        log.warning(
+            f"the head of {base} was trained on layer {depth}, and has to learn layer {config.keep_layers} anew"
+        )
     labels = labels or config.num_labels or (1 if kind == "linear" else objective.default_labels)
     return replace(
         config, head=kind, num_labels=labels, lora_rank=config.lora_rank or (16 if config.use_dora else None)
