@@ -67,6 +67,9 @@ def test_the_log_says_what_is_left_out_and_an_error_names_its_source(train, refu
     assert "b.jsonl: --balance-labels needs" in refused(data_path=f"{mixed},{alike}", data_weights=(1, 1), **flags)
     train(data_path=mixed, **flags)
     assert "an epoch is 8 roll-outs, from the 3 of 5 problems" in capsys.readouterr().out
+    unused = makers.write_jsonl(tmp_path / "c.jsonl", [row | {"prompt": [8, *row["prompt"]]} for row in rows])
+    train(data_path=f"{mixed},{unused}", data_weights=(1, 0), output_dir=tmp_path / "mixture", **flags)
+    assert "an epoch is 8 roll-outs, from the 3 of 5 problems" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

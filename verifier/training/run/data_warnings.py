@@ -1,5 +1,7 @@
 """What makes a run's data teach little, said before training and in a dry run."""
 
+from itertools import compress
+
 import numpy as np
 
 from verifier.data.batching.dataset import RollOuts
@@ -25,9 +27,11 @@ def warn_of_data(inputs: Inputs) -> None:
             log.warning("no training problem has both outcomes, so knowing the problem is enough to fit the labels")
     if inputs.config.balance_labels:
         drawn = inputs.sampler.steps_per_epoch * inputs.config.total_batch_size
+        sources = list(compress(train.by_source(), inputs.config.data_weights or [1]))
+        mixed, problems = sum(map(mixed_problems, sources)), sum(len(source.problems) for source in sources)
         log.info(
             f"With --balance-labels, an epoch is {drawn:,.0f} roll-outs, "
-            f"from the {mixed_problems(train):,} of {len(train.problems):,} problems that have both outcomes"
+            f"from the {mixed:,} of {problems:,} problems that have both outcomes"
         )
     if (epochs := inputs.config.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
         log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")
