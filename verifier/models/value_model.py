@@ -17,6 +17,7 @@ from verifier.models.exactness import check_attention_kernel, check_delta_kernel
 from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
 from verifier.models.tree import Tree
+from verifier.runtime.allocator import keep_few_kernels
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
 
@@ -104,6 +105,8 @@ class ValueModel(nn.Module):
         """
         bf16 = precision == "bf16" or (precision == "auto" and _bf16_is_fast(device, self.backbone.width))
         self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
+        if bf16 and device.type == "cpu":
+            keep_few_kernels()
         if attention_kernel != "auto" or device.type == "cuda":
             self._check_attention(attention_kernel, device, backward)
         self.attention_kernel = attention_kernel
