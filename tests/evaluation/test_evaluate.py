@@ -145,6 +145,28 @@ def test_the_headline_is_an_n_that_most_problems_have_and_each_n_has_its_baselin
     assert "Best of 30.200" in page.text and "On 5 problems. A random pick: 0.200" in page.text
 
 
+def test_where_the_largest_groups_are_the_easiest_all_problems_are_shown_too(evaluate, capsys):
+    def row(i, answers, values):
+        labels, completions = [int(x == i) for x in answers], [f"\\boxed{{{x}}}" for x in answers]
+        return {"prompt": f"q{i}", "completions": completions, "labels": labels, "value": values}
+
+    easy = [row(i, [i] * 4, [0.5] * 4) for i in range(10, 20)]
+    hard = [row(i, [i, 0, 0], [0.9, 0.2, 0.1]) for i in range(20, 50)]
+    summary, page = evaluate(easy + hard)
+    every = summary["among_all"]
+    assert summary["best_of_n"]["4"] == summary["random_pick_at_n"]["4"] == 1
+    assert [every[x] for x in ("best_of_n", "majority", "weighted_majority", "pass_at_n")] == [1, 0.25, 1, 1]
+    assert every["gain_over_random"] == pytest.approx(0.5)
+    assert 0.3 < every["intervals"]["gain_over_random"][0] < 0.5 < every["intervals"]["gain_over_random"][1] < 0.7
+    sentence = "up to 4, its best scores 1.000, which differs from a random pick by +0.500"
+    assert sentence in page.text and "all400.500" in page.text
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert sentence in printed and "N = 3 all" in printed
+
+    summary, page = evaluate(hard)
+    assert summary["among_all"]["best_of_n"] == summary["best_of_n"]["3"] and "Among all" not in page.text
+
+
 def test_null_labels_are_left_out_and_counted(evaluate):
     summary, page = evaluate([SCORED[0] | {"labels": [1, None, 0]}, SCORED[1] | {"labels": None}])
     assert (summary["n_rollouts"], summary["random_pick"]) == (2, 0.5)

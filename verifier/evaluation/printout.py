@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from verifier.evaluation.summary import METHODS, with_interval
+from verifier.evaluation.summary import METHODS, groups_differ, with_interval
 from verifier.runtime.console import log, show_table
 
 
@@ -33,6 +33,14 @@ def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
         figures += (
             f" Its best of {n} scores {summary['best_of_n'][n]:.3f}, "
             f"against {summary['random_pick_at_n'][n]:.3f} at random and {summary['best_by_length'][n]:.3f} by length."
+        )
+    if groups_differ(summary):
+        every = summary["among_all"]
+        low, high = every["intervals"]["gain_over_random"]
+        figures += (
+            f" Among all of each problem's roll-outs, up to {max(summary['problems_at_n'])}, its best scores "
+            f"{every['best_of_n']:.3f}, which differs from a random pick by "
+            f"{every['gain_over_random']:+.3f} ({low:+.2f}, {high:+.2f})."
         )
     return f"This verifier {finding}.", figures
 
@@ -68,18 +76,7 @@ def show_summary(summary: dict[str, Any]) -> None:
             ["mse_ratio (a constant has 1)", summary["mse_ratio"]],
         ],
     )
-    headline = summary["headline_n"]
-    sizes = [n for n in summary["best_of_n"] if n.bit_count() == 1 and n < headline] + [headline]
-    sizes = sizes[1:][-3:] or sizes
-    rows = [
-        [title, *(with_interval(summary[name][n], intervals[name][n]) for n in sizes)]
-        for name, title in METHODS.items()
-        if name in summary
-    ]
-    for title, name in (("random pick", "random_pick_at_n"), ("problems", "problems_at_n")):
-        rows.append([title, *(summary[name][n] for n in sizes)])
-    title = "Accuracy when choosing among N, with 95% intervals"
-    show_table(title, ["", *(f"N = {n}" for n in sizes)], rows)
+    _show_accuracies(summary)
     if "process_f1" in summary:
         rows = [
             ["accuracy, with an error", summary["process_accuracy_with_error"], summary["n_with_error"]],
@@ -90,3 +87,23 @@ def show_summary(summary: dict[str, Any]) -> None:
         show_table(title, ["", "value", "solutions"], rows)
     for note in summary["notes"]:
         log.info(note)
+
+
+def _show_accuracies(summary: dict[str, Any]) -> None:
+    names, headline = [name for name in METHODS if name in summary], summary["headline_n"]
+    sizes = [n for n in summary["best_of_n"] if n.bit_count() == 1 and n < headline] + [headline]
+    columns = {
+        f"N = {n}": [
+            *(with_interval(summary[name][n], summary["intervals"][name][n]) for name in names),
+            summary["random_pick_at_n"][n],
+            summary["problems_at_n"][n],
+        ]
+        for n in sizes[1:] or sizes
+    }
+    if groups_differ(summary):
+        every = summary["among_all"]
+        cells = [with_interval(every[name], every["intervals"][name]) for name in names]
+        columns["all"] = [*cells, summary["random_pick"], summary["n_problems"]]
+    shown = list(columns)[-3:]
+    rows = zip([*map(METHODS.get, names), "random pick", "problems"], *(columns[x] for x in shown), strict=True)
+    show_table("Accuracy when choosing among N, with 95% intervals", ["", *shown], list(map(list, rows)))

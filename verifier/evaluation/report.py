@@ -15,7 +15,7 @@ from verifier.evaluation.excerpts import render_within_budget
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.printout import mse_ratio_warning, verdict_sentences
 from verifier.evaluation.scored_file import ScoredRollOut
-from verifier.evaluation.summary import METHODS, with_interval
+from verifier.evaluation.summary import METHODS, groups_differ, with_interval
 from verifier.runtime.files import atomic
 
 _COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))
@@ -59,6 +59,7 @@ def write_report(
         at_costs=[audit_costs.at_cost(ratio, cost) for cost in audit_costs.JUDGE_COSTS if ratio is not None],
         methods={name: text for name, text in METHODS.items() if name in summary},
         with_interval=with_interval,
+        among_all=summary["among_all"] if groups_differ(summary) else None,
         compared=comparison_rows(summary) if "comparison" in summary else None,
         difference=difference,
         verdict=verdict,

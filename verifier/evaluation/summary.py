@@ -11,6 +11,8 @@ from verifier.evaluation.first_errors import process_figures
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.votes import why_no_votes
 
+Method = Callable[[np.ndarray, int], float]
+"""From a problem's roll-outs and N, to the accuracy of choosing among N of them."""
 METHODS = {
     "best_of_n": "best by value",
     "weighted_majority": "weighted vote",
@@ -39,7 +41,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
     if (targets % 1).any():
         notes.append("Some labels are fractions, so an accuracy is a mean label, and pass@N is the best label of N.")
 
-    methods: dict[str, Callable[[np.ndarray, int], float]] = {
+    methods: dict[str, Method] = {
         "best_of_n": lambda own, n: selection.best_of_n(values[own], targets[own], n),
         "best_by_length": lambda own, n: selection.best_of_n(length_scores[own], targets[own], n),
         "pass_at_n": lambda own, n: selection.pass_at_n(targets[own], n),
@@ -57,7 +59,10 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         for name, method in methods.items()
     }
     if len({len(own) for own in groups}) > 1:
-        notes.append("Problems differ in their number of roll-outs; each N uses the problems that have at least N.")
+        notes.append(
+            "Problems differ in their number of roll-outs; each N uses the problems that have at least N, "
+            'which may be easier or harder than the rest. "All" uses every problem, with all of its roll-outs.'
+        )
 
     last, calibration = {}, []
     if probabilities:
@@ -98,11 +103,25 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
             n: float(np.mean([targets[own].mean() for own in groups if len(own) >= n])) for n in sizes
         },
         "headline_n": selection.usual_size([len(own) for own in groups]),
+        "among_all": _among_all(methods, groups, targets),
         "last_token": last,
         "calibration": [{"count": int(n), "value": v / n, "correct": t / n} for n, v, t in calibration if n],
         "by_position": [asdict(bucket) for bucket in buckets],
         "length": length,
         "notes": notes,
+    }
+
+
+def _among_all(methods: dict[str, Method], groups: list[np.ndarray], targets: np.ndarray) -> dict[str, Any]:
+    """Choosing among all of each problem's roll-outs, so that no problem is left out for having fewer."""
+    accuracies = {name: [method(own, len(own)) for own in groups] for name, method in methods.items()}
+    at_random = [targets[own].mean() for own in groups]
+    estimates = {name: selection.estimate(each) for name, each in accuracies.items()}
+    gains = np.subtract(accuracies["best_of_n"], at_random)
+    estimates["gain_over_random"] = selection.estimate(gains.tolist(), bounds=(-1, 1))
+    return {
+        **{name: estimate.mean for name, estimate in estimates.items()},
+        "intervals": {name: [estimate.low, estimate.high] for name, estimate in estimates.items()},
     }
 
 
@@ -128,6 +147,10 @@ def _length_baseline(outcomes: Outcomes, groups: list[np.ndarray]) -> tuple[dict
         "value_correlation": metrics.spearman(outcomes.values, lengths),
         "value_correlation_within": float(np.mean(correlations)) if correlations else None,
     }, scores
+
+
+def groups_differ(summary: dict[str, Any]) -> bool:
+    return len(set(summary["problems_at_n"].values())) > 1
 
 
 def with_interval(mean: float | None, interval: list[float]) -> str:
