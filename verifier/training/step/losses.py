@@ -1,7 +1,7 @@
 """The objectives of a run, and the module that takes a micro-batch to their losses."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,23 +95,23 @@ class LossModel(nn.Module):
     ) -> Result:
         """Every rank of a context group gets the same result, and its own tokens' part of the gradient."""
         tree = tree.split_over(self.context)
-        drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
-
-        def head(read: np.ndarray, hidden: Tensor) -> Tensor:
-            def logits(part: Tensor, rows: slice) -> Tensor:
-                return self.model.head(drop(part, read[rows]) if drop else part)
-
-            return in_chunks(logits, hidden) if recompute and recompute.chunked else logits(hidden, slice(None))
-
         reads = [term.targets.read for term in terms]
         if watched:
             reads += [np.array([run[-1] for run in watched]), np.concatenate(watched)]
-        held = [read[tree.split.holds(read)] for read in reads]
-        hidden = self.model.hidden_states(tree, np.concatenate(held), recompute=recompute)
-        outputs = [
-            SplitOutput(part, partial(head, tokens), tree, read)
-            for part, tokens, read in zip(hidden.split([len(x) for x in held]), held, reads, strict=True)
-        ]
+        tokens = np.flatnonzero(np.bincount(np.concatenate(reads)))
+        tokens = tokens[tree.split.holds(tokens)]
+        hidden = self.model.hidden_states(tree, tokens, recompute=recompute)
+        drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
+
+        def head(part: Tensor, rows: slice) -> Tensor:
+            return self.model.head(drop(part, tokens[rows]) if drop else part)
+
+        @cache
+        def logits() -> Tensor:
+            """The head runs once on a token, however many roll-outs and losses read it."""
+            return in_chunks(head, hidden) if recompute and recompute.chunked else head(hidden, slice(None))
+
+        outputs = [SplitOutput(tree, read, tokens, hidden, logits) for read in reads]
         losses = [
             item_losses(objective, output, targets.moved(tree.to_device)).sum().double()
             for (objective, targets), output in zip(terms, outputs, strict=False)
