@@ -3,10 +3,12 @@
 import json
 import time
 from importlib import import_module
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
+import torch
 import tyro
 
 from verifier import Scorer, Trainer
@@ -59,21 +61,25 @@ def main(demo: Path, /, seed: int = 0) -> None:
     show_table("The value of a prompt", ["", ""], [*results, ["a step's time with it, over without", step_ratio(demo)]])
 
 
-def step_ratio(demo: Path, steps: int = 150) -> float:
-    """The median over pairs of steps on the same roll-outs, in CPU time."""
-    rows = pq.read_table(demo / "roll_outs.parquet").slice(0, 32 * steps).to_pylist()
+def step_ratio(demo: Path, steps: int = 600) -> str:
+    """The median over pairs of steps on the same roll-outs, in CPU time, on one thread as each rank of the demo has."""
+    torch.set_num_threads(1)
+    batches = cycle(pq.read_table(demo / "roll_outs.parquet").to_batches(32))
     trainers = [
         Trainer.from_pretrained(demo / "policy", prompt_value=on, gradient_checkpointing=False) for on in (False, True)
     ]
     seconds = np.zeros((steps, 2))
     for step in range(steps):
-        problems = rows[32 * step : 32 * (step + 1)]
+        problems = next(batches).to_pylist()
         batch = [[cell for row in problems for cell in row[key]] for key in ("roll_in_ids", "roll_outs_ids", "labels")]
         for which in (step % 2, 1 - step % 2):
             began = time.process_time()
             trainers[which].step(*batch)
             seconds[step, which] = time.process_time() - began
-    return float(np.median(seconds[:, 1] / seconds[:, 0]))
+    without, with_flag = seconds.reshape(-1, 2, 2).sum(1).T  # Over two steps, each has gone first once.
+    ratios = with_flag / without
+    low, high = np.quantile(np.median(np.random.default_rng(0).choice(ratios, (1000, len(ratios))), 1), [0.025, 0.975])
+    return f"{np.median(ratios):.3f} ({low:.3f}, {high:.3f})"
 
 
 if __name__ == "__main__":
