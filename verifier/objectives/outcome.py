@@ -4,15 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verifier.data.labels import UNFINISHED
-from verifier.objectives.base import Objective, Output, Targets
+from verifier.objectives.per_token import PerToken
 
 
-class Outcome(Objective):
+class Outcome(PerToken):
     output_is = "logit"
 
-    def loss(self, output: Output, targets: Targets) -> Tensor:
-        logits, labels = output.logits, targets.labels
+    def _token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if logits.shape[1] > 1:
-            return targets.mean(F.cross_entropy(logits, labels.long(), reduction="none"))
+            return F.cross_entropy(logits, labels.long(), reduction="none")
         success = labels.masked_fill(labels == UNFINISHED, 0)
-        return targets.mean(F.binary_cross_entropy_with_logits(logits[:, 0], success, reduction="none"))
+        return F.binary_cross_entropy_with_logits(logits[:, 0], success, reduction="none")

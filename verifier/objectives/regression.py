@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from verifier.data.labels import UNFINISHED
-from verifier.objectives.base import Objective, Output, Targets
+from verifier.objectives.per_token import PerToken
 
 
-class Regression(Objective):
+class Regression(PerToken):
     default_labels = 1
     output_is = "value"
 
-    def loss(self, output: Output, targets: Targets) -> Tensor:
-        success = targets.labels.masked_fill(targets.labels == UNFINISHED, 0)
-        return targets.mean((output.logits[:, 0] - success) ** 2)
+    def _token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return (logits[:, 0] - labels.masked_fill(labels == UNFINISHED, 0)) ** 2

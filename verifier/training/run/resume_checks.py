@@ -20,6 +20,7 @@ FIXED_SETTINGS = (
     "train_bt_model",
     "objective",
     "problem_key",
+    "last_token_weight",
     "prompt_value",
     "lm_loss_weight",
     "keep_layers",

@@ -30,9 +30,10 @@ from verifier.training.step.recompute import RecomputePlan, in_chunks
 
 def choose_objective(config: TrainerConfig, base: Path) -> Objective:
     """From Python, `config.objective` may be the class or the object itself."""
+    if config.train_bt_model:
+        return Pairwise()
     if not config.objective:
-        head = head_kind(config, base)
-        return Pairwise() if config.train_bt_model else Regression() if head == "linear" else Outcome()
+        return (Regression if head_kind(config, base) == "linear" else Outcome)(config.last_token_weight)
     named: Any = config.objective
     named = import_named(named, "--objective") if isinstance(named, str) else named
     try:
