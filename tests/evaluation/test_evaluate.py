@@ -158,13 +158,13 @@ def test_where_the_largest_groups_are_the_easiest_all_problems_are_shown_too(eva
     assert [every[x] for x in ("best_of_n", "majority", "weighted_majority", "pass_at_n")] == [1, 0.25, 1, 1]
     assert every["gain_over_random"] == pytest.approx(0.5)
     assert 0.3 < every["intervals"]["gain_over_random"][0] < 0.5 < every["intervals"]["gain_over_random"][1] < 0.7
-    sentence = "up to 4, its best scores 1.000, which differs from a random pick by +0.500"
-    assert sentence in page.text and "all400.500" in page.text
+    sentence = "On all 40 problems, with up to 4 roll-outs each, its pick scores 1.000"
+    assert sentence in page.text and "all400.500" in page.text and "0.500 at random, from which" in page.text
     printed = " ".join("".join(capsys.readouterr()).split())
     assert sentence in printed and "N = 3 all" in printed
 
     summary, page = evaluate(hard)
-    assert summary["among_all"]["best_of_n"] == summary["best_of_n"]["3"] and "Among all" not in page.text
+    assert summary["among_all"]["best_of_n"] == summary["best_of_n"]["3"] and "its pick" not in page.text
 
 
 def test_null_labels_are_left_out_and_counted(evaluate):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests import makers
 from tests.data.test_loading import load
@@ -11,7 +10,6 @@ from tests.training.test_gradients import accumulate, gradients, make_trainer
 from tests.training.test_supervision import MASKED
 from verifier import Trainer
 from verifier.data.batching.load_balance import Budget
-from verifier.objectives import Outcome, Output, Targets
 from verifier.runtime.ranks import join_ranks
 
 
@@ -27,7 +25,6 @@ def test_the_gradient_equals_a_plain_models_where_the_last_written_token_is_not_
     with join_ranks() as ranks:
         trainer = make_trainer(value_model, ranks, Budget(60), last_token_weight=0.3)
         data = load(makers.write_jsonl(tmp_path / "d.jsonl", MASKED))
-        assert trainer.validate(data)["val/loss"] == pytest.approx(expected.item(), rel=1e-5)
         assert accumulate(trainer, data) == pytest.approx([expected.item()], rel=1e-5)
     assert makers.relative_error(gradients(trainer.model), gradients(plain)) < 1e-5
 
@@ -43,7 +40,8 @@ def test_the_weight_is_on_the_value_that_is_the_reward(lm, head):
     values = np.array(plain.scorer().score(*batch))
     assert 0 < values.min() < values.max() < 1
     at_last = np.mean((values - 1) ** 2 if head == "linear" else -np.log(values))
-    mean, found = (trainer.evaluate(*batch, [1, 1])["val/loss"] for trainer in (plain, weighted))
+    assert plain.evaluate(*batch, [1, 1]) == weighted.evaluate(*batch, [1, 1])
+    mean, found = (trainer.step(*batch, [1, 1])["train/loss"] for trainer in (plain, weighted))
     assert mean != pytest.approx(at_last, rel=1e-3)
     assert found == pytest.approx(0.75 * mean + 0.25 * at_last, rel=1e-5)
 
@@ -63,14 +61,3 @@ def test_refusals(refused, flags, said):
 def test_a_run_is_not_resumed_with_another_weight(train, refused):
     train(num_steps=2)
     assert "--last-token-weight was 0.0 and is now 0.5" in refused(num_steps=4, last_token_weight=0.5)
-
-
-def test_a_subclass_need_not_call_init():
-    class Own(Outcome):
-        def __init__(self):
-            pass
-
-    logits, targets = torch.randn(2, 3), Targets.of([np.arange(2)], [np.ones(2, np.float32)])
-    assert Own().loss(Output.of(logits, logits), targets).item() == pytest.approx(
-        F.cross_entropy(logits, torch.ones(2).long()).item()
-    )

@@ -38,8 +38,9 @@ def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
         every = summary["among_all"]
         low, high = every["intervals"]["gain_over_random"]
         figures += (
-            f" Among all of each problem's roll-outs, up to {max(summary['problems_at_n'])}, its best scores "
-            f"{every['best_of_n']:.3f}, which differs from a random pick by "
+            f" On all {summary['n_problems']:,} problems, with up to {max(summary['problems_at_n'])} roll-outs each, "
+            f"its pick scores {every['best_of_n']:.3f}, against {every['best_by_length']:.3f} by length and "
+            f"{summary['random_pick']:.3f} at random, from which it differs by "
             f"{every['gain_over_random']:+.3f} ({low:+.2f}, {high:+.2f})."
         )
     return f"This verifier {finding}.", figures

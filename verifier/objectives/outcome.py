@@ -4,14 +4,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verifier.data.labels import UNFINISHED
-from verifier.objectives.per_token import PerToken
+from verifier.objectives.base import Objective, Output, Targets
 
 
-class Outcome(PerToken):
+class Outcome(Objective):
     output_is = "logit"
 
-    def _token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, output: Output, targets: Targets) -> Tensor:
+        logits, labels = output.logits, targets.labels
         if logits.shape[1] > 1:
-            return F.cross_entropy(logits, labels.long(), reduction="none")
+            return targets.mean(F.cross_entropy(logits, labels.long(), reduction="none"))
         success = labels.masked_fill(labels == UNFINISHED, 0)
-        return F.binary_cross_entropy_with_logits(logits[:, 0], success, reduction="none")
+        return targets.mean(F.binary_cross_entropy_with_logits(logits[:, 0], success, reduction="none"))

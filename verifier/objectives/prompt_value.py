@@ -1,6 +1,8 @@
 """The auxiliary loss on the value of a prompt, which is read before any token of the roll-out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,14 @@ WEIGHT = 1.0
 _ID_BYTES = 8
 
 
+@dataclass(frozen=True)
+class _SharedTargets(Targets):
+    """`read` has each token once, since a problem's roll-outs share their prompt."""
+
+    rows: Tensor
+    """For each label, its token's place in `read`."""
+
+
 class PromptValue(Objective):
     """The roll-in's last token learns its roll-out's label. So does the prompt's, where the roll-in goes on from it."""
 
@@ -26,16 +36,18 @@ class PromptValue(Objective):
         self._ending = generation_prompt.astype(np.int64).tobytes()
 
     def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
-        read, counts = [], []
-        for example, path in zip(examples, paths, strict=True):
-            lengths = {self._prompt_length(example), example.start} - {0}
-            read += [path[length - 1] for length in lengths]
-            counts.append(len(lengths))
-        labels = np.array([example.outcome for example in examples], np.float32).repeat(counts)
-        return Targets(np.array(read, np.int64), torch.from_numpy(labels), torch.from_numpy(np.array(counts)))
+        lengths = np.array([(self._prompt_length(example), example.start) for example in examples])  # [roll-outs, 2]
+        lengths[lengths[:, 0] == lengths[:, 1], 0] = 0  # Where they are one, it counts once.
+        roll_outs, _ = np.nonzero(lengths)
+        offsets = np.cumsum([0, *map(len, paths[:-1])])
+        read = np.concatenate(paths)[offsets[roll_outs] + lengths[lengths > 0] - 1]
+        distinct, rows = np.unique(read, return_inverse=True)
+        labels = np.array([example.outcome for example in examples], np.float32)[roll_outs]
+        return _SharedTargets(distinct, *map(torch.from_numpy, (labels, (lengths > 0).sum(1), rows)))
 
-    def loss(self, output: Output, targets: Targets) -> Tensor:
-        return self._loss(output, targets)
+    def loss(self, output: Output, targets: Any) -> Tensor:
+        each = Targets(np.arange(len(targets.rows)), targets.labels, targets.counts)
+        return self._loss(Output.of(torch.empty(0), output.logits[targets.rows]), each)
 
     def _prompt_length(self, example: Example) -> int:
         """Up to the last generation prompt in the roll-in, or 0 if it has none."""

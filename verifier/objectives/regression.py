@@ -3,12 +3,13 @@
 from torch import Tensor
 
 from verifier.data.labels import UNFINISHED
-from verifier.objectives.per_token import PerToken
+from verifier.objectives.base import Objective, Output, Targets
 
 
-class Regression(PerToken):
+class Regression(Objective):
     default_labels = 1
     output_is = "value"
 
-    def _token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return (logits[:, 0] - labels.masked_fill(labels == UNFINISHED, 0)) ** 2
+    def loss(self, output: Output, targets: Targets) -> Tensor:
+        success = targets.labels.masked_fill(targets.labels == UNFINISHED, 0)
+        return targets.mean((output.logits[:, 0] - success) ** 2)

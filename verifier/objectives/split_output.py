@@ -16,18 +16,10 @@ class SplitOutput(Output):
     Only what the loss asks for is gathered. Logits are a few numbers a token, and hidden states are thousands.
     """
 
-    def __init__(
-        self, tree: Tree, read: np.ndarray, tokens: np.ndarray, hidden: Tensor, logits: Callable[[], Tensor]
-    ) -> None:
-        """`hidden` and `logits()` have a row for each of `tokens`: those of this rank that any loss reads, in order."""
-        self.split, self._tree, self._read = tree.split, tree, read
-        self._hidden, self._logits = hidden, logits
-        self._rows = tree.to_device(tokens.searchsorted(read[tree.split.holds(read)]))
-
-    @cached_property
-    def local(self) -> Tensor:
+    def __init__(self, local: Tensor, head: Callable[[Tensor], Tensor], tree: Tree, read: np.ndarray) -> None:
+        self.local, self.split = local, tree.split
         """[this rank's tokens, width]: the hidden states that `select` picks."""
-        return self._hidden.index_select(0, self._rows)
+        self._head, self._tree, self._read = head, tree, read
 
     @cached_property
     def hidden(self) -> Tensor:  # type: ignore[override]
@@ -35,7 +27,7 @@ class SplitOutput(Output):
 
     @cached_property
     def logits(self) -> Tensor:
-        return self._gather(self._logits().index_select(0, self._rows))
+        return self._gather(self._head(self.local))
 
     def select(self, x: Tensor) -> Tensor:
         """Of a row for each token that is read, this rank's."""

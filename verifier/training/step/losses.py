@@ -1,7 +1,7 @@
 """The objectives of a run, and the module that takes a micro-batch to their losses."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from verifier.models.head_record import Scale
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
+from verifier.objectives.last_token import FavouringLast
 from verifier.objectives.next_token import NextToken
 from verifier.objectives.prompt_value import WEIGHT as PROMPT_WEIGHT
 from verifier.objectives.prompt_value import PromptValue
@@ -30,10 +31,9 @@ from verifier.training.step.recompute import RecomputePlan, in_chunks
 
 def choose_objective(config: TrainerConfig, base: Path) -> Objective:
     """From Python, `config.objective` may be the class or the object itself."""
-    if config.train_bt_model:
-        return Pairwise()
     if not config.objective:
-        return (Regression if head_kind(config, base) == "linear" else Outcome)(config.last_token_weight)
+        head = head_kind(config, base)
+        return Pairwise() if config.train_bt_model else Regression() if head == "linear" else Outcome()
     named: Any = config.objective
     named = import_named(named, "--objective") if isinstance(named, str) else named
     try:
@@ -55,6 +55,8 @@ def step_losses(
     objective: Objective, model: ValueModel, scale: Scale, prompt_format: PromptFormat | None, config: TrainerConfig
 ) -> list[Loss]:
     """The objective, and then the auxiliary losses that are on."""
+    if config.last_token_weight:
+        objective = FavouringLast(objective, config.last_token_weight)
     losses = [Loss("train/loss", objective, 1)]
     if config.lm_loss_weight:
         losses.append(Loss("train/lm_loss", NextToken(model), config.lm_loss_weight))
@@ -96,23 +98,23 @@ class LossModel(nn.Module):
     ) -> Result:
         """Every rank of a context group gets the same result, and its own tokens' part of the gradient."""
         tree = tree.split_over(self.context)
+        drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
+
+        def head(read: np.ndarray, hidden: Tensor) -> Tensor:
+            def logits(part: Tensor, rows: slice) -> Tensor:
+                return self.model.head(drop(part, read[rows]) if drop else part)
+
+            return in_chunks(logits, hidden) if recompute and recompute.chunked else logits(hidden, slice(None))
+
         reads = [term.targets.read for term in terms]
         if watched:
             reads += [np.array([run[-1] for run in watched]), np.concatenate(watched)]
-        tokens = np.flatnonzero(np.bincount(np.concatenate(reads)))
-        tokens = tokens[tree.split.holds(tokens)]
-        hidden = self.model.hidden_states(tree, tokens, recompute=recompute)
-        drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
-
-        def head(part: Tensor, rows: slice) -> Tensor:
-            return self.model.head(drop(part, tokens[rows]) if drop else part)
-
-        @cache
-        def logits() -> Tensor:
-            """The head runs once on a token, however many roll-outs and losses read it."""
-            return in_chunks(head, hidden) if recompute and recompute.chunked else head(hidden, slice(None))
-
-        outputs = [SplitOutput(tree, read, tokens, hidden, logits) for read in reads]
+        held = [read[tree.split.holds(read)] for read in reads]
+        hidden = self.model.hidden_states(tree, np.concatenate(held), recompute=recompute)
+        outputs = [
+            SplitOutput(part, partial(head, tokens), tree, read)
+            for part, tokens, read in zip(hidden.split([len(x) for x in held]), held, reads, strict=True)
+        ]
         losses = [
             item_losses(objective, output, targets.moved(tree.to_device)).sum().double()
             for (objective, targets), output in zip(terms, outputs, strict=False)
