@@ -16,7 +16,6 @@ from verifier.objectives.regression import Regression
 
 WEIGHT = 1.0
 """Beside the roll-out's loss. As one more of its tokens, the prompt would count for nothing in a long roll-out."""
-_ID_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -33,23 +32,28 @@ class PromptValue(Objective):
     def __init__(self, scale: Scale, generation_prompt: np.ndarray) -> None:
         """`generation_prompt`: the ids with which a rendered prompt ends, if those are known."""
         self._loss = Regression().loss if scale == "value" else Outcome().loss
-        self._ending = generation_prompt.astype(np.int64).tobytes()
+        self._ending = generation_prompt
 
     def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
-        lengths = np.array([(self._prompt_length(example), example.start) for example in examples])  # [roll-outs, 2]
-        lengths[lengths[:, 0] == lengths[:, 1], 0] = 0  # Where they are one, it counts once.
-        roll_outs, _ = np.nonzero(lengths)
-        offsets = np.cumsum([0, *map(len, paths[:-1])])
-        read = np.concatenate(paths)[offsets[roll_outs] + lengths[lengths > 0] - 1]
+        ids = np.concatenate([example.ids for example in examples])
+        begins = np.cumsum([0, *map(len, paths[:-1])])
+        starts = begins + np.array([example.start for example in examples])
+        prompt_ends = self._last_endings(ids, starts)
+        goes_on = (begins + len(self._ending) <= prompt_ends) & (prompt_ends < starts)
+        counted = np.column_stack([goes_on, begins < starts])  # [roll-outs, 2]
+        read = np.concatenate(paths)[np.column_stack([prompt_ends, starts])[counted] - 1]
         distinct, rows = np.unique(read, return_inverse=True)
-        labels = np.array([example.outcome for example in examples], np.float32)[roll_outs]
-        return _SharedTargets(distinct, *map(torch.from_numpy, (labels, (lengths > 0).sum(1), rows)))
+        labels = np.array([example.outcome for example in examples], np.float32)
+        counts = counted.sum(1)
+        return _SharedTargets(distinct, *map(torch.from_numpy, (labels.repeat(counts), counts, rows)))
 
     def loss(self, output: Output, targets: Any) -> Tensor:
         each = Targets(np.arange(len(targets.rows)), targets.labels, targets.counts)
-        return self._loss(Output.of(torch.empty(0), output.logits[targets.rows]), each)
+        return self._loss(Output.of(torch.empty(0), output.logits.index_select(0, targets.rows)), each)
 
-    def _prompt_length(self, example: Example) -> int:
-        """Up to the last generation prompt in the roll-in, or 0 if it has none."""
-        found = example.ids[: example.start].tobytes().rfind(self._ending)
-        return (found + len(self._ending)) // _ID_BYTES if found % _ID_BYTES == 0 else 0
+    def _last_endings(self, ids: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        """Where the last generation prompt up to each limit ends, or 0 if there is none."""
+        ends = np.arange(len(self._ending), len(ids) + 1)
+        for back, token in enumerate(self._ending[::-1], 1):
+            ends = ends[ids[ends - back] == token]
+        return np.append(0, ends)[ends.searchsorted(limits, "right")]
