@@ -151,15 +151,19 @@ def test_where_the_largest_groups_are_the_easiest_all_problems_are_shown_too(eva
         return {"prompt": f"q{i}", "completions": completions, "labels": labels, "value": values}
 
     easy = [row(i, [i] * 4, [0.5] * 4) for i in range(10, 20)]
-    hard = [row(i, [i, 0, 0], [0.9, 0.2, 0.1]) for i in range(20, 50)]
+    values = [[0.9, 0.2, 0.1]] * 20 + [[0.5, 0.3, 0.3]] * 5 + [[0.5, 0.6, 0.1]] * 5
+    hard = [row(i, [i, 0, 0], own) for i, own in enumerate(values, 20)]
     summary, page = evaluate(easy + hard)
     every = summary["among_all"]
     assert summary["best_of_n"]["4"] == summary["random_pick_at_n"]["4"] == 1
-    assert [every[x] for x in ("best_of_n", "majority", "weighted_majority", "pass_at_n")] == [1, 0.25, 1, 1]
-    assert every["gain_over_random"] == pytest.approx(0.5)
-    assert 0.3 < every["intervals"]["gain_over_random"][0] < 0.5 < every["intervals"]["gain_over_random"][1] < 0.7
-    sentence = "On all 40 problems, with up to 4 roll-outs each, its pick scores 1.000"
-    assert sentence in page.text and "all400.500" in page.text and "0.500 at random, from which" in page.text
+    assert [every[x] for x in ("best_of_n", "majority", "weighted_majority", "pass_at_n")] == [0.875, 0.25, 0.75, 1]
+    assert every["gain_over_random"] == pytest.approx(0.375)
+    assert 0.2 < every["intervals"]["gain_over_random"][0] < 0.375 < every["intervals"]["gain_over_random"][1] < 0.55
+    sentence = (
+        "On all 40 problems, with up to 4 roll-outs each, its pick scores 0.875, against 0.500 at random and "
+        "1.000 by length. Its gain over a random pick is +0.375"
+    )
+    assert sentence in page.text and "all400.500" in page.text
     printed = " ".join("".join(capsys.readouterr()).split())
     assert sentence in printed and "N = 3 all" in printed
 

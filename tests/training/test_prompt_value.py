@@ -1,11 +1,15 @@
 """The value of a prompt: trained at no extra pass, and read only from a model that has learnt it."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests import launch, makers
 from verifier import Client, Scorer, Trainer
+from verifier.data.example import Example
+from verifier.objectives.base import unshared_targets
+from verifier.objectives.prompt_value import PromptValue
 
 RATES = {"easy": 0.75, "hard": 0.25}
 ENCODE = makers.tokenizer().encode
@@ -29,6 +33,21 @@ def test_its_loss_is_at_the_last_token_of_the_roll_in_and_of_the_prompt(value_mo
     )
     assert on["train/prompt_loss"] == pytest.approx(sum(expected) / 3, rel=1e-5)
     assert (on["train/loss"], on["train/perf/tokens"]) == (pytest.approx(off["train/loss"]), off["train/perf/tokens"])
+
+
+def test_a_prompt_ends_at_the_last_generation_prompt_of_its_own_roll_in():
+    cases = [  # ids, where the roll-out starts, the positions to train
+        ([5, 6, 9, 5, 6, 9, 9, 5, 6], 7, [4, 6]),
+        ([9, 9, 5], 0, []),
+        ([6, 9, 9, 9], 3, [2]),  # Its 6 follows the 5 of the example before.
+        ([9, 5, 6, 9], 3, [2]),
+    ]
+    examples = [Example.of(np.array(ids), start, label=i / 4) for i, (ids, start, _) in enumerate(cases)]
+    targets = unshared_targets(PromptValue("logit", np.array([5, 6])), examples)
+    assert [targets.read[rows.numpy()].tolist() for rows in targets.rows.split(targets.counts.tolist())] == [
+        positions for *_, positions in cases
+    ]
+    assert targets.labels.tolist() == [0, 0, 0.5, 0.75]
 
 
 @pytest.fixture(scope="module", params=["mlp", "linear"])

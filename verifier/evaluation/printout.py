@@ -39,8 +39,8 @@ def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
         low, high = every["intervals"]["gain_over_random"]
         figures += (
             f" On all {summary['n_problems']:,} problems, with up to {max(summary['problems_at_n'])} roll-outs each, "
-            f"its pick scores {every['best_of_n']:.3f}, against {every['best_by_length']:.3f} by length and "
-            f"{summary['random_pick']:.3f} at random, from which it differs by "
+            f"its pick scores {every['best_of_n']:.3f}, against {summary['random_pick']:.3f} at random and "
+            f"{every['best_by_length']:.3f} by length. Its gain over a random pick is "
             f"{every['gain_over_random']:+.3f} ({low:+.2f}, {high:+.2f})."
         )
     return f"This verifier {finding}.", figures

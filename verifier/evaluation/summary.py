@@ -61,7 +61,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
     if len({len(own) for own in groups}) > 1:
         notes.append(
             "Problems differ in their number of roll-outs; each N uses the problems that have at least N, "
-            'which may be easier or harder than the rest. "All" uses every problem, with all of its roll-outs.'
+            'which may be easier or harder than the rest. N = "all" uses every roll-out of every problem.'
         )
 
     last, calibration = {}, []
