@@ -96,7 +96,7 @@ def test_every_objective_trains_and_validates_as_in_one_process(lm, tmp_path):
         {"objective": LambdaReturns, "p_dropout": 0.3},
         {"objective": Smooth, "freeze_layers": 1},
         {"train_bt_model": True, "gradient_checkpointing": False},
-        {"head": "linear", "lm_loss_weight": 0.3, "prompt_value": True, "last_token_weight": 0.5},
+        {"head": "linear", "lm_loss_weight": 0.3, "prompt_value": True},
     ]
     data = makers.write_jsonl(tmp_path / "d.jsonl", makers.token_rows(0, 3, longest=60))
     Forked(2, check_against_one_process, lm, data, variants).succeed()

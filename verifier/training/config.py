@@ -49,8 +49,6 @@ class TrainerConfig:
     """Train on pairs of a correct and a failed roll-out, read at their last tokens (Bradley-Terry)."""
     objective: str | None = None
     """A loss of your own, as module:name or path/to/file.py:name."""
-    last_token_weight: float = 0.0
-    """Put this share of each roll-out's loss on its last token, whose value is the reward. Try 0.5."""
     prompt_value: bool = False
     """Also train the value of a prompt, before any token of a reply: for choosing prompts, or for a PPO critic."""
     lm_loss_weight: float = 0.0
@@ -116,7 +114,7 @@ class TrainerConfig:
         check_at_least(self, 1, "context_parallel", "keep_layers")
         check_at_least(self, 0, "max_lr", "weight_decay", "warmup_steps", "activation_gib")
         check_at_least(self, 0, "lm_loss_weight", "freeze_layers")
-        for name in ("last_token_weight", "p_dropout", "attention_dropout", "beta1", "beta2"):
+        for name in ("p_dropout", "attention_dropout", "beta1", "beta2"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"{flag(name)} must be at least 0 and below 1")
         if not 0 <= self.seed < 2**32:
@@ -134,8 +132,6 @@ class TrainerConfig:
             raise UserError("--lm-head-path needs --lm-loss-weight")
         if self.train_bt_model and self.objective:
             raise UserError("--train-bt-model and --objective each name the loss: give one")
-        if self.last_token_weight and (self.train_bt_model or self.objective):
-            raise UserError("--last-token-weight is for the loss at every token, not --train-bt-model or --objective")
         if self.train_bt_model and self.micro_batch_size == 1:
             raise UserError("pairs need a --micro-batch-size above 1")
         if self.num_labels not in (None, 1, 3) or self.precision not in ("auto", "fp32", "bf16"):

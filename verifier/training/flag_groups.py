@@ -11,7 +11,7 @@ GROUPS = {
     "Data: which column holds what": " ".join(field.name for field in fields(Columns)),
     "Model": """tokenizer_path head num_labels keep_layers freeze_layers lora_rank use_dora
         p_dropout attention_dropout""",
-    "Optimisation: the loss": "train_bt_model objective last_token_weight prompt_value lm_loss_weight lm_head_path",
+    "Optimisation: the loss": "train_bt_model objective prompt_value lm_loss_weight lm_head_path",
     "Optimisation: the steps": """num_steps total_batch_size small_group_size max_lr warmup_steps disable_lr_schedule
         beta1 beta2 weight_decay grad_norm_clip seed""",
     "Scale: memory, speed and several GPUs": """sharding context_parallel precision compile attention_kernel

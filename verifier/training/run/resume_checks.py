@@ -20,7 +20,6 @@ FIXED_SETTINGS = (
     "train_bt_model",
     "objective",
     "problem_key",
-    "last_token_weight",
     "prompt_value",
     "lm_loss_weight",
     "keep_layers",

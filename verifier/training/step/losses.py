@@ -15,7 +15,6 @@ from verifier.models.head_record import Scale
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
-from verifier.objectives.last_token import FavouringLast
 from verifier.objectives.next_token import NextToken
 from verifier.objectives.prompt_value import WEIGHT as PROMPT_WEIGHT
 from verifier.objectives.prompt_value import PromptValue
@@ -55,8 +54,6 @@ def step_losses(
     objective: Objective, model: ValueModel, scale: Scale, prompt_format: PromptFormat | None, config: TrainerConfig
 ) -> list[Loss]:
     """The objective, and then the auxiliary losses that are on."""
-    if config.last_token_weight:
-        objective = FavouringLast(objective, config.last_token_weight)
     losses = [Loss("train/loss", objective, 1)]
     if config.lm_loss_weight:
         losses.append(Loss("train/lm_loss", NextToken(model), config.lm_loss_weight))
