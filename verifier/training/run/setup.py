@@ -29,7 +29,8 @@ from verifier.training.run.checkpoints import RunState
 from verifier.training.run.resume_checks import check_changes
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
-from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable, tokens_read
+from verifier.training.step.validation import LAST_TOKENS_ONLY
 from verifier.training.trainer import Trainer
 
 
@@ -60,6 +61,8 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
         raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
     if config.balance_labels and train.table.has_step_labels:
         raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
+    if validation and objective.item_size > 1 and tokens_read(objective) != "last":
+        raise UserError(f"{LAST_TOKENS_ONLY}: pass --eval-every 0")
     sampler = _sampler(config, objective, train)
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))

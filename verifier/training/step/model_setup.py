@@ -81,11 +81,11 @@ def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwis
         )
     if config.prompt_value and not objective.gives_probabilities:
         raise UserError("--prompt-value needs values that estimate the labels, and a loss on pairs only ranks them")
-    tokens: Tokens = "steps" if stepwise else _tokens_read(objective)
+    tokens: Tokens = "steps" if stepwise else tokens_read(objective)
     return HeadRecord(tokens, scale, config.max_length, config.truncation, config.prompt_value)
 
 
-def _tokens_read(objective: Objective) -> Tokens:
+def tokens_read(objective: Objective) -> Tokens:
     """Found by asking it, on a roll-out of eight tokens."""
     example = Example.of(np.zeros(13, np.int64), start=5, label=0)
     read = set(unshared_targets(objective, [example] * objective.item_size).read.tolist())

@@ -19,6 +19,8 @@ from verifier.runtime.errors import UserError
 from verifier.training.step.collate import Collator, prefetch
 from verifier.training.step.losses import LossModel, item_losses
 
+LAST_TOKENS_ONLY = "to be validated, an objective on several roll-outs must read each at its last token only"
+
 
 class Scored(NamedTuple):
     roll_out: int
@@ -135,7 +137,7 @@ def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored])
         examples = [distinct[i] for i in chosen]
         targets = unshared_targets(objective, examples)
         if targets.read.tolist() != [example.spans[-1].stop - 1 for example in examples]:
-            raise UserError("to be validated, an objective on several roll-outs must read each at its last token only")
+            raise UserError(LAST_TOKENS_ONLY)
         hidden = torch.from_numpy(np.stack([scored[i].last_hidden for i in chosen]))
         logits = torch.from_numpy(np.stack([scored[i].last_logits for i in chosen]))
         output = Output.of(hidden, logits)
