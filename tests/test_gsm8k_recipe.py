@@ -7,9 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+import yaml
 
 from tests import makers
+from tests.launch import command
+from verifier import Trainer
+
+RECIPE = Path(__file__).parents[1] / "recipes/gsm8k"
+LOSS = f"{RECIPE}/outcome_and_pairs.py:OutcomeAndPairs"
 
 
 def solutions(path, numbers):
@@ -17,14 +26,32 @@ def solutions(path, numbers):
     return makers.write_jsonl(path, rows)
 
 
+def test_its_loss_is_the_outcome_at_every_token_plus_the_pair_at_the_last(value_model):
+    prompt, completions, labels = [5, 6, 7], [[8, 9, 10, 11], [8, 12]], [1, 0]
+    plain = makers.PaperModel.from_pretrained(value_model)
+    logits = [makers.plain_logits(plain, prompt + completion)[len(prompt) :] for completion in completions]
+    outcome = [F.cross_entropy(x, torch.full([len(x)], label)).item() for x, label in zip(logits, labels, strict=True)]
+    correct, failed = (x[-1].softmax(0)[1].logit() for x in logits)
+    found = Trainer.from_pretrained(value_model, objective=LOSS, p_dropout=0).step([prompt] * 2, completions, labels)
+    assert found["train/loss"] == pytest.approx(np.mean(outcome) - F.logsigmoid(correct - failed).item(), rel=1e-5)
+
+
+def test_validating_its_loss_is_refused_before_any_step(lm, tmp_path, capsys):
+    data = solutions(tmp_path / "train.jsonl", range(40))
+    with pytest.raises(SystemExit):
+        command("train", model_path=lm, data_path=data, output_dir=tmp_path / "run", objective=LOSS, num_steps=2)
+    assert "last token only: pass --eval-every 0" in capsys.readouterr().err
+    assert not list(tmp_path.glob("run/[!.]*"))
+
+
 @pytest.mark.slow
 def test_it_ends_in_a_report_beside_the_baseline(tmp_path):
-    recipe = shutil.copytree(Path(__file__).parents[1] / "recipes/gsm8k", tmp_path / "recipe")
-    lm, settings = makers.save_lm(tmp_path / "lm", num_hidden_layers=20), recipe / "train.yaml"
-    settings.write_text(settings.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(lm)))
+    recipe = shutil.copytree(RECIPE, tmp_path / "recipe")
+    lm, settings = makers.save_lm(tmp_path / "lm", num_hidden_layers=26), recipe / "train.yaml"
+    settings.write_text(yaml.safe_dump(yaml.safe_load(settings.read_text()) | {"model-path": str(lm), "num-steps": 2}))
     files = solutions(tmp_path / "train.jsonl", range(16)), solutions(tmp_path / "test.jsonl", range(16, 28))
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     subprocess.run([recipe / "run.sh", *files, tmp_path / "out"], env=os.environ | {"PATH": path}, check=True)
-    assert json.loads((tmp_path / "out/model/model_2/config.json").read_text())["num_hidden_layers"] == 18
+    assert json.loads((tmp_path / "out/model/model_2/config.json").read_text())["num_hidden_layers"] == 24
     assert all(good > bad for good, bad in (row["value"] for row in makers.read_jsonl(tmp_path / "out/ngram.jsonl")))
     assert "ngram" in (tmp_path / "out/report/report.html").read_text()

@@ -7,6 +7,7 @@ train=${1:?$usage}
 test=${2:?$usage}
 out=${3:-runs/gsm8k}
 recipe=$(dirname "$0")
+export PYTHONPATH=$recipe${PYTHONPATH:+:$PYTHONPATH}
 
 mkdir -p "$out"
 python "$recipe/ngram_baseline.py" "$train" "$test" "$out/ngram.jsonl"
