@@ -1,4 +1,4 @@
-"""The recipe's loss. Use it with `--balance-labels`, which gives the values the data's pass rate in place of a half."""
+"""The recipe's loss. Its values are calibrated only with `--balance-labels`, as half of each pair is correct."""
 
 import torch.nn.functional as F
 from torch import Tensor
