@@ -1,9 +1,7 @@
 """The recipe's loss. Its values are calibrated only with `--balance-labels`, as half of each pair is correct."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from verifier.models.values import log_odds
 from verifier.objectives import Outcome, Output, Pairwise, Targets
 
 
@@ -14,6 +12,6 @@ class OutcomeAndPairs(Pairwise):
     targets = Outcome.targets
 
     def loss(self, output: Output, targets: Targets) -> Tensor:
-        last_tokens = targets.counts.cumsum(0) - 1
-        correct, failed = log_odds(output.logits[last_tokens]).view(-1, 2).unbind(1)
-        return Outcome().loss(output, targets).view(-1, 2).mean(1) + F.softplus(failed - correct)
+        last = targets.counts.cumsum(0) - 1
+        pairs = super().loss(Output.of(output.hidden[last], output.logits[last]), targets)
+        return Outcome().loss(output, targets).view(-1, 2).mean(1) + pairs
