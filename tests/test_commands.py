@@ -41,6 +41,7 @@ def test_an_unknown_command_lists_the_real_ones(monkeypatch, capsys):
     assert "train" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_benchmark_races_every_baseline():
     words = ["--workloads", "paper-2", "rl", "search", "--rounds", "1", "--shrink", "256"]
     output = subprocess.check_output([sys.executable, ROOT / "scripts/benchmark.py", *words], text=True)

@@ -133,6 +133,7 @@ def test_train_carries_the_datas_format_and_refuses_another_tokenizer(settings, 
     assert json.loads((tmp_path / "run/model_1/prompt_format.json").read_text())["system_prompt"] == "12"
 
 
+@pytest.mark.slow
 def test_a_real_server_that_is_killed_gives_a_clear_error_and_a_second_run_finishes(lm, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(server_policy, "FIRST_WAIT", 0.01)
     port, rows = launch.free_port(), [{"prompt": f"q{i}", "answer": "1"} for i in range(30)]

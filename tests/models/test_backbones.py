@@ -160,7 +160,10 @@ def test_two_ranks_give_the_same_gradients_even_where_an_expert_gets_no_token(tm
     launch.Forked(2, check_on_ranks, tmp_path, type(stock), sharding).succeed()
 
 
-@pytest.mark.parametrize(("family", "sharding"), [("qwen3_5", "ddp"), ("qwen3_5", "fsdp"), ("lfm2", "ddp")])
+@pytest.mark.parametrize(
+    ("family", "sharding"),
+    [("qwen3_5", "ddp"), pytest.param("qwen3_5", "fsdp", marks=pytest.mark.slow), ("lfm2", "ddp")],
+)
 def test_a_recurrent_backbone_resumes_exactly_on_two_ranks_and_is_served(train, settings, tmp_path, family, sharding):  # noqa: F811
     families.save(tmp_path / "lm", family, families.UNSHARED.get(family))
     flags = {"model_path": tmp_path / "lm", "sharding": sharding, "activation_gib": 0, "disable_lr_schedule": True}

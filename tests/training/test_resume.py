@@ -169,6 +169,7 @@ def test_a_dead_rank_leaves_no_other_hanging_and_its_lock_dies_with_it(train, re
     assert column(train(num_steps=last), "step")[-1] == last
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_train_as_one_run_and_restart_a_killed_worker(train, settings, tmp_path):
     changes = {"sharding": "fsdp", "num_steps": 12}
     options = "--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"
