@@ -44,6 +44,21 @@ def test_validating_its_loss_is_refused_before_any_step(lm, tmp_path, capsys):
     assert not list(tmp_path.glob("run/[!.]*"))
 
 
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        ({"objective": LOSS}, True),
+        ({"objective": LOSS, "balance_labels": True}, False),
+        ({"train_bt_model": True}, False),
+    ],
+)
+def test_probabilities_from_pairs_are_warned_of_unless_balanced(lm, tmp_path, capsys, flags, warned):
+    data = solutions(tmp_path / "train.jsonl", range(16))
+    run = {"output_dir": tmp_path / "run", "num_steps": 1, "total_batch_size": 4, "eval_every": 0}
+    command("train", model_path=lm, data_path=data, **run, **flags)
+    assert ("pulls the values to a half" in "".join(capsys.readouterr())) == warned
+
+
 @pytest.mark.slow
 def test_it_ends_in_a_report_beside_the_baseline(tmp_path):
     recipe = shutil.copytree(RECIPE, tmp_path / "recipe")

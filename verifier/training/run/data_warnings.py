@@ -6,6 +6,7 @@ import numpy as np
 
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.labels import success
+from verifier.objectives import Pairwise
 from verifier.runtime.console import log
 from verifier.training.run.setup import Inputs
 
@@ -33,5 +34,7 @@ def warn_of_data(inputs: Inputs) -> None:
             f"With --balance-labels, an epoch is {drawn:,.0f} roll-outs, "
             f"from the {mixed:,} of {problems:,} problems that have both outcomes"
         )
+    elif isinstance(inputs.objective, Pairwise) and inputs.objective.gives_probabilities:
+        log.warning("half of each pair is correct, which pulls the values to a half: --balance-labels corrects for it")
     if (epochs := inputs.config.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
         log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")
