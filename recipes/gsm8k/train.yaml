@@ -9,7 +9,7 @@ num-steps: 480
 total-batch-size: 16
 max-lr: 2.0e-4
 
-# Train layers 22 to 24 of 32. A linear probe did best at layer 24, and frozen layers need no backward pass.
+# Train layers 22 to 24 of 32. Layer 24 was the best and deepest probed, and frozen layers need no backward pass.
 keep-layers: 24
 freeze-layers: 21
 
