@@ -9,13 +9,13 @@ from tests.training.test_planning import number
 K, SMALL, LARGE = 1024, "Qwen2.5-1.5B", "Qwen3-8B"
 NODE = {"gpus": 8, "sharding": "fsdp"}
 GRID = [
-    (SMALL, 2 * K, {}),
     (SMALL, 16 * K, {"group": 128}),
     (SMALL, 256 * K, {}),  # in chunks, with inputs in bf16
     (SMALL, 512 * K, NODE | {"context_parallel": 8}),  # 12 heads on 8 ranks
     (LARGE, 32 * K, NODE | {"turns": 100}),
     (LARGE, 128 * K, NODE | {"context_parallel": 2}),
     (LARGE, 128 * K, NODE | {"context_parallel": 8, "lm_loss_weight": 0.1}),
+    (LARGE, 128 * K, NODE | {"context_parallel": 8, "turns": 100}),
     (LARGE, 32 * K, {"lora_rank": 16}),
 ]
 
@@ -23,7 +23,7 @@ GRID = [
 @pytest.mark.parametrize(
     ("model", "length", "layout"),
     [
-        (LARGE, 128 * K, NODE | {"context_parallel": 8, "turns": 100}),
+        (SMALL, 2 * K, {}),
         *(pytest.param(*case, marks=pytest.mark.slow) for case in GRID),
     ],
     ids=str,

@@ -119,6 +119,7 @@ def test_attention_dropout_applies(train, tmp_path):
     assert column(plain, "train/loss") != column(dropped, "train/loss")
 
 
+@pytest.mark.slow
 def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp_path, monkeypatch):
     from torch._dynamo.utils import counters
 
