@@ -38,6 +38,15 @@ def _on_the_cpu_unless_marked(request, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture
+def forked_graders(monkeypatch):
+    """A spawned worker takes a second to import math-verify, and a forked one has it already."""
+    from verifier.grading import grader_pool
+
+    workers = grader_pool.Workers
+    monkeypatch.setattr(grader_pool, "Workers", lambda timeout, warm_up, fork: workers(timeout, warm_up, fork=True))
+
+
 @pytest.fixture(scope="session")
 def lm(tmp_path_factory):
     """A tiny random Qwen2 with a byte-level tokenizer."""

@@ -58,6 +58,14 @@ def test_winning_on_each_of_a_few_problems_is_not_yet_better(compare, problems, 
     assert {verdict(x, 1) for x in (found["auroc_within"], found["auroc_last"], found["best_of_n"][2])} == {expected}
 
 
+def test_the_side_with_the_lower_mse_ratio_is_better(compare, capsys):
+    rows = [{"prompt": f"q{i}", "completions": ["a", "b"], "labels": [1, 0]} for i in range(12)]
+    found = compare(*([row | {"value": value} for row in rows] for value in ([0.6, 0.4], [0.9, 0.1])))["comparison"]
+    assert found["mse_ratio"]["values"] == pytest.approx([0.4**2 / 0.25, 0.1**2 / 0.25])
+    assert (verdict(found["mse_ratio"], 1), verdict(found["auroc_within"], 1)) == ("better", "unclear")
+    assert "-0.600" in capsys.readouterr().out
+
+
 def test_fractional_labels_are_used_as_they_are_on_every_side(compare, tmp_path):
     rng = np.random.default_rng(0)
     labels = rng.permuted(np.tile([0, 0.1, 0.1, 0.3, 0.45], (12, 1)), axis=1) * rng.integers(1, 3, (12, 1))
@@ -91,6 +99,7 @@ def test_another_order_layout_and_scale_change_no_rank_metric(compare, tmp_path)
     summary = compare(logits, SCORED)
     assert summary["comparison"]["auroc_within"]["values"] == [0.5, 0.5]
     assert summary["comparison"]["auroc_last"]["intervals"] == [None, [0, 0]]
+    assert summary["comparison"]["mse_ratio"] is None
     assert "majority" in summary and "weighted_majority" not in summary
     assert not summary["calibration"] and not summary["last_token"] and summary["mse_ratio"] is None
     page = Page(tmp_path / "report.html")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from html.parser import HTMLParser
 
@@ -100,6 +101,22 @@ def test_the_sharpest_drop_is_marked_and_missing_answers_leave_the_votes_out(eva
     assert "votes are left out" in page.text and "1 roll-outs have no value" in page.text
 
 
+def test_copies_are_listed_once_and_the_calibration_line_skips_nearly_empty_bins(evaluate):
+    counts = {0.05: 30, 0.75: 2, 0.85: 20, 0.95: 40}
+    rows = [{"prompt": "q", "completion": f"a{v}", "label": 0, "value": v} for v, n in counts.items() for _ in range(n)]
+    _, page = evaluate([*rows, rows[-1] | {"label": 1}])
+    assert re.findall(r"value (\S+, \w+(?:, \d+ times)?)", page.text.partition("mistakes first")[2]) == [
+        "0.950, incorrect, 40 times",
+        "0.850, incorrect, 20 times",
+        "0.750, incorrect, 2 times",
+        "0.950, correct",
+        "0.050, incorrect, 30 times",
+    ]
+    calibration = [a["points"].split() for tag, a in page.tags if tag == "polyline"][-2:]
+    assert [[float(point.split(",")[0]) for point in line] for line in calibration] == [[42, 380], [329.3, 363.1]]
+    assert page.text.count("mean label: ") == 4
+
+
 def test_a_reward_that_counts_characters_shows(evaluate):
     rows = [{"prompt": str(i // 4), "completion": "x" * (i + 1), "label": i % 2, "value": i / 20} for i in range(20)]
     assert evaluate(rows)[0]["length"]["value_correlation_within"] == pytest.approx(1)
@@ -129,8 +146,8 @@ def test_among_fractions_only_the_word_means_unfinished(evaluate, capsys):
 
 
 def test_a_call_that_hangs_raises_or_crashes_fails_alone():
-    with Workers(1.0, time.time) as workers:
-        assert workers.map(time.sleep, [(60,), (0,)]) == [Failure("no result in 1 s"), None]
+    with Workers(0.3, time.time) as workers:
+        assert workers.map(time.sleep, [(60,), (0,)]) == [Failure("no result in 0.3 s"), None]
         assert "ValueError" in workers.map(int, [("x",)])[0].reason
         assert isinstance(workers.map(os._exit, [(3,)])[0], Failure)
         assert workers.map(int, [("7",)]) == [7]

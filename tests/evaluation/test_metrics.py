@@ -59,7 +59,7 @@ def test_a_fraction_counts_as_part_of_a_success():
     both = {"y_true": [1] * 4 + [0] * 4, "y_pred": np.tile(scores > 0, 2), "sample_weight": [*targets, *1 - targets]}
     for name in ("accuracy", "precision", "recall", "f1"):
         assert found[name] == pytest.approx(getattr(sk, f"{name}_score")(**both))
-    assert metrics.by_position(scores[:, None], targets)[0].figures["auroc"] == 4 / 6
+    assert metrics.by_position(scores[:, None], targets)[0].metrics["auroc"] == 4 / 6
 
 
 def test_mse_ratio_is_what_r_squared_leaves_unexplained():
@@ -79,7 +79,7 @@ def test_within_problem_auroc_shows_a_model_that_only_knows_which_problems_are_h
 def test_a_bucket_that_is_empty_or_has_one_class_is_left_out():
     scores = [np.float32([1, 1, 0, 0, 5, 5]), np.float32([0, 0, 1])]
     buckets = metrics.by_position(scores, np.float32([1, 0]), starts=[2, 4, 8, 16])
-    assert [(b.start, b.stop, b.tokens, b.figures["auroc"]) for b in buckets] == [(0, 2, 4, 1.0), (2, 4, 3, 0.0)]
+    assert [(b.start, b.stop, b.tokens, b.metrics["auroc"]) for b in buckets] == [(0, 2, 4, 1.0), (2, 4, 3, 0.0)]
 
 
 def test_default_buckets_suit_the_lengths():

@@ -138,5 +138,5 @@ def test_a_token_mask_hides_values_from_the_metrics_and_the_sharpest_drop(evalua
     summary, page = evaluate(
         [row | {"label": 1, "token_values": [0.9, 0.0, 0.8]}, row | {"label": 0, "token_values": [0.1, 1.0, 0.2]}]
     )
-    assert [bucket["figures"]["auroc"] for bucket in summary["by_position"]] == [1, 1]
+    assert [bucket["metrics"]["auroc"] for bucket in summary["by_position"]] == [1, 1]
     assert page.text.count("sharpest drop from") == page.text.count("sharpest drop from 0.900 to 0.800") == 1

@@ -7,7 +7,6 @@ import pytest
 
 from tests.evaluation.test_evaluate import evaluate  # noqa: F401
 from tests.makers import read_jsonl
-from verifier.evaluation import excerpts
 
 # ruff: noqa: F811
 CALL = {"function": {"name": "sh", "arguments": {"cmd": "rm <b>"}}}
@@ -103,11 +102,10 @@ def many_steps(values):
 
 
 @pytest.mark.parametrize("make", [many_turns, many_tokens, many_steps])
-def test_a_report_keeps_to_its_size_and_keeps_each_largest_drop(evaluate, tmp_path, monkeypatch, make):
-    monkeypatch.setattr(excerpts, "MAX_BYTES", 60_000)
+def test_a_long_roll_out_is_shortened_and_keeps_its_largest_drop(evaluate, tmp_path, make):
     row = make([0.9] * 700 + [0.125] + [0.6] * 299) | {"label": 0, "value": 0.6}
-    _, page = evaluate([row] * 10, steps=make is many_steps)
-    assert 40_000 < (tmp_path / "report.html").stat().st_size < 80_000
+    _, page = evaluate([row], steps=make is many_steps)
+    assert (tmp_path / "report.html").stat().st_size < (tmp_path / "in.jsonl").stat().st_size / 2
     marks = {many_turns: "Turn 701: 0.125 largest drop", many_tokens: "at token 14001", many_steps: "step 700: 0.125"}
-    assert page.text.count(marks[make]) == 10
-    assert sum(a.get("class") == "v2 drop" for _, a in page.tags) == (10 if make is many_tokens else 0)
+    assert page.text.count(marks[make]) == 1
+    assert sum(a.get("class") == "v2 drop" for _, a in page.tags) == (make is many_tokens)

@@ -20,7 +20,7 @@ def summary_of(problems, values, lengths, labels=(1, 1, 0, 0)):
     order = np.arange(4 * problems)
     rest = {"token_scores": None, "length_unit": "tokens", "first_errors": None, "step_threshold": 0.5}
     arrays = {name: np.tile(row, problems) for name, row in tiled.items()}
-    return summarize(Outcomes(order=order, problems=order // 4, counts=Counter(), **arrays, **rest))
+    return summarize(Outcomes(order=order, problems=order // 4, counts=Counter(), contents=[], **arrays, **rest))
 
 
 @pytest.mark.parametrize(

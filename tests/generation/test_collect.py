@@ -18,7 +18,7 @@ from verifier.generation.policies import server as server_policy
 
 
 @pytest.fixture
-def settings(sorter, tmp_path):
+def settings(sorter, tmp_path, forked_graders):
     return sorter | {"output_path": tmp_path / "out.jsonl", "num_roll_ins": 2, "num_roll_outs": 3, "concurrency": 4}
 
 

@@ -63,7 +63,7 @@ def test_two_ranks_under_torchrun_write_the_same_file(settings, tmp_path):
 
 
 def die_at_the_third_chunk(**settings):
-    done, score_chunk = [], score_file.Job.score
+    done, score_chunk = [], score_file.ScoringJob.score
 
     def counted(job, chunk):
         if len(done) == 2:
@@ -71,7 +71,7 @@ def die_at_the_third_chunk(**settings):
         done.append(chunk)
         return score_chunk(job, chunk)
 
-    score_file.Job.score = counted
+    score_file.ScoringJob.score = counted
     launch.command("score", **settings)
 
 
@@ -82,8 +82,10 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
     expected = score(**settings | changes | {"output_path": tmp_path / "whole.jsonl"})
     assert launch.Forked(1, die_at_the_third_chunk, **settings).wait() == [-9]
     assert not settings["output_path"].exists()
-    seen, score_chunk = [], score_file.Job.score
-    monkeypatch.setattr(score_file.Job, "score", lambda job, chunk: seen.extend(chunk) or score_chunk(job, chunk))
+    seen, score_chunk = [], score_file.ScoringJob.score
+    monkeypatch.setattr(
+        score_file.ScoringJob, "score", lambda job, chunk: seen.extend(chunk) or score_chunk(job, chunk)
+    )
     assert score(**settings | changes) == expected
     assert len(seen) == rescored
 
@@ -98,7 +100,7 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
 def test_a_bad_last_row_is_refused_before_any_scoring(settings, tmp_path, capsys, monkeypatch, last, changes, message):
     write_jsonl(settings["data_path"], [*ROWS, ROWS[0] | last])
     (output := tmp_path / "old.parquet").write_text("earlier work")
-    monkeypatch.setattr(score_file.Job, "score", None)
+    monkeypatch.setattr(score_file.ScoringJob, "score", None)
     with pytest.raises(SystemExit, match="2"):
         score(**settings | changes | {"output_path": output})
     assert message in capsys.readouterr().err
@@ -189,7 +191,7 @@ def test_token_offsets_point_into_a_text_completion(settings):
     assert offsets == [[[0, 1], [0, 1], [1, 3], [3, 4], [4, 4]], None]
 
 
-def test_problems_that_were_trained_on_are_counted_and_can_be_left_out(lm, tmp_path, capsys):
+def test_problems_that_were_trained_on_are_counted_and_can_be_left_out(lm, tmp_path, capsys, forked_graders):
     rows = [
         {"prompt": f"Task {i // 2}, try {i % 2}", "completion": "a", "label": i % 2, "task": i // 2} for i in range(14)
     ]

@@ -1,6 +1,6 @@
-"""The metrics that no scale changes, side by side, with a paired bootstrap interval on each difference."""
+"""Several scorings' metrics side by side, with a paired bootstrap interval on each difference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,16 @@ def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
             notes.append(f"{side.name} has no value for {lacking:,} roll-outs, which are left out of every side.")
         if side.truncated:
             notes.append(f"{side.name} scored only the start of {side.truncated:,} roll-outs.")
+        if not side.probabilities:
+            notes.append(f"mse_ratio is not compared, as the scores of {side.name} are not all from 0 to 1.")
     if outcomes.first_errors is not None:
         notes.append("The process F1 is not compared, as its threshold depends on the scale.")
     return {
         "names": [side.name for side in sides],
         "auroc_within": _paired([metrics.aurocs_within(x, targets, problems) for x in scores]),
-        "auroc_last": _pooled(scores, targets, problems),
+        "auroc_last": _aurocs(scores, targets, problems),
         "best_of_n": best_of_n,
+        "mse_ratio": _mse_ratios(scores, targets, problems) if all(side.probabilities for side in sides) else None,
         "notes": notes,
     }
 
@@ -48,24 +51,32 @@ def _paired(per_problem: list[list[float]]) -> dict[str, Any] | None:
     return _metric(table.mean(1).round(12).tolist(), [(x.low, x.high) for x in estimates], table.shape[1])
 
 
-def _pooled(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
-    """Pooled AUROC is no mean over problems, so each resample computes it again, with problems weighted by draws."""
-    aurocs = [auroc for x in scores if (auroc := metrics.auroc(x, targets)) is not None]
-    if not aurocs:
-        return None
+def _aurocs(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
     sides = [Pairs(x, targets) for x in scores]
+    return _pooled(lambda weights: [pairs.auroc(weights) for pairs in sides], problems)
+
+
+def _mse_ratios(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
+    metric = _pooled(lambda weights: [metrics.mse_ratio(x, targets, weights) for x in scores], problems)
+    return metric and metric | {"lower_is_better": True}
+
+
+def _pooled(measure: Callable[[np.ndarray], list[Any]], problems: np.ndarray) -> dict[str, Any] | None:
+    """For a metric that is no mean over problems. `measure` gives each side's, from each roll-out's weight."""
+    if None in (values := measure(np.ones(len(problems), int))):
+        return None
     count, rng = int(problems.max()) + 1, np.random.default_rng(0)
-    resamples: list[list[float | None]] = []
+    resamples: list[list[float]] = []
     while len(resamples) < selection.RESAMPLES:
-        draws = np.bincount(rng.integers(count, size=count), minlength=count)[problems]
-        if None not in (resample := [pairs.auroc(draws) for pairs in sides]):
+        draws = np.bincount(rng.integers(count, size=count), minlength=count)
+        if None not in (resample := measure(draws[problems])):
             resamples.append(resample)
     table = np.array(resamples).T
     intervals = [
-        selection.interval(auroc - aurocs[0], gains, count, _either_way(gains))
-        for auroc, gains in zip(aurocs, table - table[0], strict=True)
+        selection.interval(value - values[0], gains, count, _either_way(gains))
+        for value, gains in zip(values, table - table[0], strict=True)
     ]
-    return _metric(aurocs, intervals, count)
+    return _metric(values, intervals, count)
 
 
 def _either_way(gains: np.ndarray) -> tuple[float, float]:
@@ -91,6 +102,7 @@ def comparison_rows(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
     for n, metric in comparison["best_of_n"].items():
         if n > 1 and (n.bit_count() == 1 or n == summary["headline_n"]):
             rows[f"best of {n}"] = metric
+    rows["mse_ratio"] = comparison["mse_ratio"]
     return {title: metric for title, metric in rows.items() if metric}
 
 
@@ -101,6 +113,8 @@ def difference(metric: dict[str, Any], side: int) -> str:
 
 def verdict(metric: dict[str, Any], side: int) -> str:
     low, high = metric["intervals"][side] or (0, 0)
+    if metric.get("lower_is_better"):
+        low, high = -high, -low
     return "better" if low > 0 else "worse" if high < 0 else "unclear"
 
 

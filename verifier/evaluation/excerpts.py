@@ -1,152 +1,169 @@
-"""Examples cut down to HTML that a browser opens at once, however many and however long they are."""
+"""The roll-outs that the report shows, each taken apart into turns, steps or tokens, with its largest drop.
 
-from collections.abc import Sequence
+One rule keeps the page small: whatever is too long keeps what is nearest to its start, its end and its marks.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jinja2
 import numpy as np
-from markupsafe import Markup
 
-from verifier.evaluation.examples import Example, Tokens, changes
-from verifier.evaluation.turns import Block
+from verifier.evaluation.outcomes import Outcomes
+from verifier.evaluation.scored_file import ScoredRollOut
+from verifier.evaluation.turns import Block, blocks_of, runs, split_turns
 
-MAX_BYTES = 2_800_000
-_MIN_ROOM = 200
-_PART_ROOM = 200  # The least text for which a turn or a step is worth showing.
-_SPAN_BYTES = 40
-_MAX_TOKENS_IN_SPAN = 16
-_CHART_POINTS = 300
+MAX_ROLL_OUTS, MAX_PARTS, MAX_BLOCKS, MAX_TOKENS = 100, 40, 8, 600
+MAX_CHARACTERS = 24_000
+"""For one roll-out, divided equally among its texts."""
+_OUTCOMES: dict[float, str] = {0: "incorrect", 1: "correct", 2: "unfinished"}
 
 
-class Span(NamedTuple):
+class Drop(NamedTuple):
+    before: float
+    after: float
+    since: int
+    at: int
+
+
+class ShownPart(NamedTuple):
+    """A turn or a step."""
+
+    number: int
+    value: float | None
+    blocks: list[Block]
+
+
+class ShownToken(NamedTuple):
+    number: int
     text: str
     value: float
     written: bool
-    is_drop: bool
-    left_out: int
-    """The tokens between the previous span and this one."""
 
 
-def render_within_budget(examples: list[Example], template: jinja2.Template) -> list[Markup]:
-    """Each example is sure of an equal part of 60% of the bytes, and may also take an eighth of what is spare."""
-    excerpts, left = [], MAX_BYTES
-    assured = 0.6 * MAX_BYTES / len(examples)
-    for number, example in enumerate(examples):
-        waiting = len(examples) - number
-        spare = max(0, left - assured * waiting)
-        allowed = room = assured + spare / min(8, waiting)
-        while True:  # Markup and escapes add to the text by an amount that only rendering shows.
-            html = template.render(number=number, e=example, **_excerpt(example, int(room)))
-            size = len(html.encode(errors="replace"))
-            if size <= allowed or room <= _MIN_ROOM:
-                break
-            room = max(_MIN_ROOM, min(room, size) * 0.9 * allowed / size)
-        if size > left:
-            break
-        left -= size
-        excerpts.append(Markup(html))
-    return excerpts
+@dataclass(frozen=True)
+class Excerpt:
+    roll_out: ScoredRollOut
+    outcome: str
+    copies: int
+    prompt: list[Block]
+    parts: list[ShownPart]
+    """Empty where its tokens hold all that there is to show."""
+    part_count: int
+    chart: list[str] | None
+    """SVG paths, for a trace with a value at each turn."""
+    tokens: list[ShownToken]
+    turn_drop: Drop | None
+    token_drop: Drop | None
+    first_errors: dict[str, int]
 
 
-def _excerpt(example: Example, room: int) -> dict[str, Any]:
-    """About `room` characters of an example."""
-    if example.tokens and example.parts:
-        room //= 2
-    (prompt,) = _shortened([example.prompt], room // 4)
-    telling = _telling_parts(example)[: max(1, room // _PART_ROOM)]
-    parts = dict(zip(telling, _shortened([example.parts[index] for index in telling], room), strict=True))
-    shown = sorted(parts)
-    values = [None if np.isnan(value) else value for value in example.part_values[shown].tolist()]
-    return {
-        "prompt": prompt,
-        "parts": [(index, value, parts[index]) for index, value in zip(shown, values, strict=True)],
-        "spans": _spans(example.tokens, room) if example.tokens else [],
-        "paths": _chart_paths(example, max(_CHART_POINTS, room // 20)) if example.charted else [],
+def choose_excerpts(outcomes: Outcomes, roll_outs: Iterator[ScoredRollOut], probabilities: bool) -> list[Excerpt]:
+    """The distinct roll-outs whose values are furthest from their labels, in that order."""
+    values = outcomes.values
+    if not probabilities:
+        values = np.searchsorted(np.sort(values), values) / len(values)
+    worst_of_kind: dict[int, int] = {}
+    for index in np.argsort(-np.abs(values - outcomes.targets), kind="stable").tolist():
+        worst_of_kind.setdefault(outcomes.contents[index], index)
+    chosen = {int(outcomes.order[index]): index for index in list(worst_of_kind.values())[:MAX_ROLL_OUTS]}
+    copies = Counter(outcomes.contents)
+    found = {
+        order: _excerpt(item, float(outcomes.labels[index]), copies[outcomes.contents[index]], outcomes.step_threshold)
+        for order, item in enumerate(roll_outs)
+        if (index := chosen.get(order)) is not None
     }
+    return [found[order] for order in chosen]
 
 
-def _telling_parts(example: Example) -> list[int]:
-    """The turns or steps in the order in which they deserve room: what is marked, the last, then by their drop."""
-    count = len(example.parts)
-    marked = [*example.first_errors.values(), *([example.drop.at] if example.drop else []), count - 1]
-    by_drop = np.argsort(changes(example.part_values), kind="stable").tolist()
-    return [index for index in dict.fromkeys(marked + by_drop) if 0 <= index < count]
+def _kept(count: int, limit: int, marks: Sequence[int] = ()) -> list[int]:
+    """Up to `limit` of `count` positions, in order: those nearest to the first, the last or a mark."""
+    distances = np.abs(np.arange(count)[:, None] - np.array([0, count - 1, *marks])).min(1)
+    return sorted(np.argsort(distances, kind="stable")[:limit].tolist())
 
 
-def _shortened(parts: list[list[Block]], room: int) -> list[list[Block]]:
-    """Short texts stay whole, and the long ones lose their middles, down to one length that fits.
+def _excerpt(item: ScoredRollOut, label: float, copies: int, step_threshold: float) -> Excerpt:
+    parts = _parts(item)
+    values = item.step_values or item.turn_values or [None] * len(parts)
+    charted = len(parts) > 1 and item.turn_values is not None and not item.step_values
+    turn_drop = _largest_drop(np.array(values, float)) if charted else None
+    errors = {"labelled": item.first_error, "predicted": item.predicted_error(step_threshold)}
+    first_errors = {kind: step for kind, step in errors.items() if step is not None}
 
-    The first part matters most, and its texts may be longer.
-    """
-    most_blocks = max(4, room // 50)
-    parts = [_without_middle_blocks(blocks, most_blocks) for blocks in parts]
-    limit = _common_limit([len(block.text) for blocks in parts for block in blocks], room)
-    limits = [max(limit, room // 16), *[limit] * (len(parts) - 1)]
-    return [
-        [Block(block.label[:30], _without_middle(block.text, most), block.by_policy) for block in blocks]
-        for blocks, most in zip(parts, limits, strict=False)
+    gold = [] if item.gold is None else [Block("", f"Gold answer: {item.gold}", False)]
+    numbers = _kept(len(parts), MAX_PARTS, [*first_errors.values(), *([turn_drop.at] if turn_drop else [])])
+    prompt, *shown = _shortened([blocks_of(item.prompt, by_policy=False) + gold, *(parts[i] for i in numbers)])
+    tokens, token_drop = _tokens(item)
+    return Excerpt(
+        roll_out=item,
+        outcome=_OUTCOMES.get(label, f"labelled {label:g}"),
+        copies=copies,
+        prompt=prompt,
+        parts=[ShownPart(i, values[i], blocks) for i, blocks in zip(numbers, shown, strict=True)],
+        part_count=len(parts),
+        chart=_chart(np.array(values, float), turn_drop) if charted else None,
+        tokens=[] if charted and len(tokens) == MAX_TOKENS else tokens,  # A long trace is read by its turns.
+        turn_drop=turn_drop,
+        token_drop=token_drop,
+        first_errors=first_errors,
+    )
+
+
+def _parts(item: ScoredRollOut) -> list[list[Block]]:
+    if item.step_values and isinstance(item.completion, str):
+        starts = [0, *(end + len("\n\n") for end in item.step_ends[:-1])]
+        return [blocks_of(item.completion[start:end], True) for start, end in zip(starts, item.step_ends, strict=True)]
+    if item.token_texts and not item.is_trace:
+        return []
+    return split_turns(item.completion, item.transcript.mask, None if item.truncated else item.token_texts)
+
+
+def _tokens(item: ScoredRollOut) -> tuple[list[ShownToken], Drop | None]:
+    values, written = item.token_values, item.written
+    if values is None or written is None:
+        return [], None
+    drop, texts = _largest_drop(np.where(written, values, np.nan)), item.token_texts or ["▮"] * len(values)
+    numbers = _kept(len(values), MAX_TOKENS, [drop.at] if drop else [])
+    limit = MAX_CHARACTERS // len(numbers)
+    return [ShownToken(i, _without_middle(texts[i], limit), float(values[i]), written[i]) for i in numbers], drop
+
+
+def _largest_drop(values: np.ndarray) -> Drop | None:
+    """Between neighbours, past any NaN."""
+    known = np.flatnonzero(~np.isnan(values))
+    changes = np.diff(values[known])
+    if changes.min(initial=0) == 0:
+        return None
+    since, at = known[changes.argmin() :][:2].tolist()
+    return Drop(values[since], values[at], since, at)
+
+
+def _shortened(parts: list[list[Block]]) -> list[list[Block]]:
+    half = MAX_BLOCKS // 2
+    parts = [
+        [*blocks[:half], Block("", f"[… {len(blocks) - MAX_BLOCKS:,} more …]", False), *blocks[-half:]]
+        if len(blocks) > MAX_BLOCKS
+        else blocks
+        for blocks in parts
     ]
-
-
-def _common_limit(lengths: Sequence[int], room: int) -> int:
-    for done, length in enumerate(sorted(lengths)):
-        if length > (equal_part := room // (len(lengths) - done)):
-            return equal_part
-        room -= length
-    return max(lengths, default=0)
+    limit = MAX_CHARACTERS // max(1, sum(map(len, parts)))
+    return [[Block(x.label[:30], _without_middle(x.text, limit), x.by_policy) for x in blocks] for blocks in parts]
 
 
 def _without_middle(text: str, limit: int) -> str:
-    half = max(20, limit // 2)
-    gap = f" [… {len(text) - 2 * half:,} characters …] "
-    return text if len(text) <= 2 * half + len(gap) else text[:half] + gap + text[-half:]
-
-
-def _without_middle_blocks(blocks: list[Block], limit: int) -> list[Block]:
     half = limit // 2
-    gap = Block("", f"[… {len(blocks) - 2 * half:,} more …]", False)
-    return blocks if len(blocks) <= 2 * half + 1 else [*blocks[:half], gap, *blocks[-half:]]
+    return text if len(text) <= limit else f"{text[:half]} [… {len(text) - 2 * half:,} characters …] {text[-half:]}"
 
 
-def _spans(tokens: Tokens, room: int) -> list[Span]:
-    """Short of room, several tokens share a span, and then only those near the start, the drop and the end stay."""
-    count = len(tokens.texts)
-    text_ends = np.cumsum([0, *map(len, tokens.texts)])
-    markup_room = max(1, room - int(text_ends[-1]))
-    width = min(_MAX_TOKENS_IN_SPAN, 1 + count * _SPAN_BYTES // markup_room)
-    drop = [tokens.drop.at, tokens.drop.at + 1] if tokens.drop else []
-    new_writer = np.flatnonzero(np.diff(tokens.written)) + 1
-    edges = np.unique([*range(0, count, width), *new_writer, *drop, count])
+def _chart(values: np.ndarray, drop: Drop | None) -> list[str]:
+    """The values, with a gap where truncation dropped turns, and the largest drop. A value of 1 is at y = 0."""
 
-    distances = np.abs(edges[:-1, None] - np.array([0, *drop, edges[-2]])).min(1)
-    nearest = np.argsort(distances, kind="stable")
-    sizes = np.diff(text_ends[edges]) + _SPAN_BYTES
-    kept = nearest[(np.cumsum(sizes[nearest]) <= room) | (distances[nearest] == 0)]
-    spans, shown_to = [], 0
-    for index in sorted(kept):
-        start, stop = edges[index : index + 2].tolist()
-        text = _without_middle("".join(tokens.texts[start:stop]), room)
-        is_drop = [start, stop] == drop
-        spans.append(Span(text, float(tokens.values[stop - 1]), bool(tokens.written[start]), is_drop, start - shown_to))
-        shown_to = stop
-    return spans
+    def path(turns: list[int]) -> str:
+        points = [(turn, round(100 * (1 - values[turn]))) for turn in turns]
+        moves = "".join(f" {x - last_x} {y - last_y}" for (last_x, last_y), (x, y) in pairwise(points))
+        return f"M{points[0][0]} {points[0][1]}l0 0{moves}".replace(" -", "-")
 
-
-def _chart_paths(example: Example, points: int) -> list[str]:
-    """SVG paths for the values and for the largest drop. Turn i is at x = i, and a value of 1 at y = 0."""
-    values, drop = example.part_values, list(example.drop or ())
-    known = np.flatnonzero(~np.isnan(values))
-    stride = 1 + (len(known) - 1) // points if len(known) else 1
-    drawn = np.unique([*known[::stride], *known[-1:], *drop]).astype(int)
-    # The line breaks where truncation dropped turns.
-    gaps_before = np.cumsum(np.isnan(values))[drawn]
-    stretches = np.split(drawn, np.flatnonzero(np.diff(gaps_before)) + 1)
-    line = "".join(_path(stretch.tolist(), values) for stretch in stretches if len(stretch))
-    return [line, _path(drop, values)] if drop else [line]
-
-
-def _path(turns: list[int], values: np.ndarray) -> str:
-    points = [(turn, round(100 * (1 - values[turn]))) for turn in turns]
-    moves = "".join(f" {x - last_x} {y - last_y}" for (last_x, last_y), (x, y) in pairwise(points))
-    return f"M{points[0][0]} {points[0][1]}l0 0{moves}".replace(" -", "-")
+    line = "".join(path(list(range(start, stop))) for start, stop in runs(~np.isnan(values)))
+    return [line, path([drop.since, drop.at])] if drop else [line]

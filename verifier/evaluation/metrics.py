@@ -41,10 +41,13 @@ def aurocs_within(scores: np.ndarray, targets: np.ndarray, problems: np.ndarray)
     return [value for value in found if value is not None]
 
 
-def mse_ratio(values: np.ndarray, targets: np.ndarray) -> float | None:
+def mse_ratio(values: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None) -> float | None:
     """E(y - v)² / Var(y) for probabilities v: 0 if perfect, 1 for the best constant. None if the targets are equal."""
     targets = np.asarray(targets, np.float64)
-    return float(np.square(targets - values).mean() / targets.var()) if _varies(targets) else None
+    if not _varies(targets if weights is None else targets[weights > 0]):
+        return None
+    variance = np.average(np.square(targets - np.average(targets, weights=weights)), weights=weights)
+    return float(np.average(np.square(targets - values), weights=weights) / variance)
 
 
 def sigmoid(scores: np.ndarray) -> np.ndarray:
@@ -64,14 +67,18 @@ def spearman(a: np.ndarray, b: np.ndarray) -> float | None:
     return float(np.corrcoef(np.array(ranks, float))[0, 1])
 
 
+def calibration_bin(values: np.ndarray | float) -> np.ndarray:
+    return np.minimum(np.multiply(values, CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+
+
 def calibration_sums(values: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """[3, bins]: in equal bins of the value, the count, the sum of values and the sum of targets."""
-    bins = np.minimum((values * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    bins = calibration_bin(values)
     return np.array([np.bincount(bins, weights, CALIBRATION_BINS) for weights in (None, values, targets)])
 
 
 def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-    """Figures for log-odds against targets in [0, 1]. A figure that is undefined is left out.
+    """Metrics for log-odds against targets in [0, 1]. One that is undefined is left out.
 
     A target of 0.25 is a quarter of a success and three quarters of a failure, in accuracy, precision and recall.
     """
@@ -86,7 +93,7 @@ def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     _, mean_value, mean_target = calibration.sum(1) / count
     target_variance = squared_target / count - mean_target**2
     error_variance = squared_error / count - (mean_value - mean_target) ** 2
-    figures = {
+    metrics = {
         "auroc": auroc(scores, targets),
         "accuracy": 1 - (actual + claimed - 2 * hits) / count,
         "precision": hits / claimed if claimed else None,
@@ -96,7 +103,7 @@ def summarize(scores: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         "explained_variance": 1 - error_variance / target_variance if target_variance > 1e-12 else None,
         "calibration_error": np.abs(calibration[1] - calibration[2]).sum() / count,
     }
-    return {name: float(figure) for name, figure in figures.items() if figure is not None}
+    return {name: float(value) for name, value in metrics.items() if value is not None}
 
 
 def fit_temperature(scores: Sequence[np.ndarray], targets: np.ndarray) -> float | None:
@@ -123,7 +130,7 @@ class Bucket:
     start: int
     stop: int
     tokens: int
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
 
 def bucket_edges(lengths: Sequence[int], starts: Sequence[int] = ()) -> list[int]:
@@ -138,14 +145,14 @@ def bucket_edges(lengths: Sequence[int], starts: Sequence[int] = ()) -> list[int
 
 
 def by_position(scores: Sequence[np.ndarray], targets: np.ndarray, starts: Sequence[int] = ()) -> list[Bucket]:
-    """Figures for each bucket whose targets differ, from each roll-out's token scores and its target."""
+    """Metrics for each bucket whose targets differ, from each roll-out's token scores and its target."""
     buckets = []
     for start, stop in pairwise(bucket_edges([len(row) for row in scores], starts)):
         inside = [row[start:stop] for row in scores]
         counts = [len(row) for row in inside]
-        figures = summarize(np.concatenate(inside), np.repeat(targets, counts))
-        if "auroc" in figures:
-            buckets.append(Bucket(start, stop, sum(counts), figures))
+        metrics = summarize(np.concatenate(inside), np.repeat(targets, counts))
+        if "auroc" in metrics:
+            buckets.append(Bucket(start, stop, sum(counts), metrics))
     return buckets
 
 

@@ -1,4 +1,4 @@
-"""From scored roll-outs to the arrays that the figures need: graded where need be, with answers numbered."""
+"""From scored roll-outs to the arrays that the metrics need: graded where need be, with answers numbered."""
 
 import math
 from collections import Counter
@@ -33,6 +33,8 @@ class Outcomes:
     answers: np.ndarray
     marked: np.ndarray
     """It marks a final answer, or its problem has a gold one."""
+    contents: list[int]
+    """Equal for copies of one roll-out."""
     token_scores: list[np.ndarray] | None
     """At the tokens that the policy wrote."""
     length_unit: str
@@ -50,7 +52,7 @@ class Outcomes:
 def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -> Outcomes:
     counts: Counter[str] = Counter()
     problem_numbers: dict[object, int] = {}
-    entries, found, token_scores, lengths = [], [], [], []
+    entries, found, token_scores, lengths, contents = [], [], [], [], []
     errors: list[tuple[int | None, int | None]] = []
     numbered = enumerate(roll_outs)
     grader = Grader("math", answers.TIME_LIMIT)
@@ -64,6 +66,7 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
                 entries.append((order, problem, item.value, item.label, _has_marked_answer(item)))
                 lengths.append(item.lengths)
+                contents.append(_content_hash(item))
                 counts["truncated"] += item.truncated
                 if item.token_values is not None:
                     token_scores.append(logit(item.token_values[item.written]).astype(np.float32))
@@ -89,6 +92,7 @@ def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -
         lengths=np.array([known[units[0]] for known in lengths]),
         answers=numbers,
         marked=marked,
+        contents=contents,
         token_scores=complete,
         length_unit=units[0],
         counts=counts,
@@ -106,6 +110,15 @@ def _numbered(found: list[str | None], groups: list[np.ndarray], answer_groups: 
             alike = members[meanings == meaning]
             numbers[alike] = known.setdefault(found[alike[0]], len(known))
     return numbers
+
+
+def _content_hash(item: ScoredRollOut) -> int:
+    """Token ids count as one sequence, wherever the roll-in was cut."""
+    prompt, completion = item.transcript.prompt, item.completion
+    if isinstance(prompt, np.ndarray) and isinstance(completion, np.ndarray):
+        return hash((np.concatenate([prompt, completion]).tobytes(), item.label))
+    parts = (x.tobytes() if isinstance(x, np.ndarray) else str(x) for x in (prompt, completion))
+    return hash((*parts, item.label))
 
 
 def _has_marked_answer(item: ScoredRollOut) -> bool:

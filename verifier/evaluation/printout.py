@@ -7,7 +7,7 @@ from verifier.runtime.console import log, show_table
 
 
 def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
-    """The finding, and the figures behind it."""
+    """The finding, and the evidence for it."""
     within, intervals = summary["auroc_within"], summary["intervals"]
     if within is None:
         return (
@@ -24,26 +24,26 @@ def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
     else:
         finding = "is not shown to beat a random pick"
     count = summary["n_problems_with_both_outcomes"]
-    figures = (
+    evidence = (
         f"Within {count:,} problem{'s' * (count > 1)} its AUROC is {with_interval(within, intervals['auroc_within'])}, "
         f"against 0.5 at random and {by_length:.3f} by length, "
         f"from which it differs by {within - by_length:+.3f} ({low:+.2f}, {high:+.2f})."
     )
     if (n := summary["headline_n"]) > 1:
-        figures += (
+        evidence += (
             f" Its best of {n} scores {summary['best_of_n'][n]:.3f}, "
             f"against {summary['random_pick_at_n'][n]:.3f} at random and {summary['best_by_length'][n]:.3f} by length."
         )
     if groups_differ(summary):
         every = summary["among_all"]
         low, high = every["intervals"]["gain_over_random"]
-        figures += (
+        evidence += (
             f" On all {summary['n_problems']:,} problems, with up to {max(summary['problems_at_n'])} roll-outs each, "
             f"its pick scores {every['best_of_n']:.3f}, against {summary['random_pick']:.3f} at random and "
             f"{every['best_by_length']:.3f} by length. Its gain over a random pick is "
             f"{every['gain_over_random']:+.3f} ({low:+.2f}, {high:+.2f})."
         )
-    return f"This verifier {finding}.", figures
+    return f"This verifier {finding}.", evidence
 
 
 def mse_ratio_warning(summary: dict[str, Any]) -> str | None:
@@ -61,7 +61,7 @@ def show_summary(summary: dict[str, Any]) -> None:
     if warning := mse_ratio_warning(summary):
         log.warning(warning)
     if summary["by_position"]:
-        rows = [[f"{b['start']}-{b['stop']}", b["tokens"], b["figures"]["auroc"]] for b in summary["by_position"]]
+        rows = [[f"{b['start']}-{b['stop']}", b["tokens"], b["metrics"]["auroc"]] for b in summary["by_position"]]
         show_table("AUROC by position", ["position", "tokens", "AUROC"], rows)
     show_table(
         f"Ranking {summary['n_rollouts']:,} roll-outs of {summary['n_problems']:,} problems",

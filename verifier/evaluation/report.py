@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import jinja2
 
 from verifier.evaluation import audit_costs
 from verifier.evaluation.comparison import comparison_rows, difference, verdict
-from verifier.evaluation.examples import choose_examples
-from verifier.evaluation.excerpts import render_within_budget
+from verifier.evaluation.excerpts import choose_excerpts
+from verifier.evaluation.metrics import calibration_bin
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.printout import mse_ratio_warning, verdict_sentences
 from verifier.evaluation.scored_file import ScoredRollOut
@@ -19,6 +20,8 @@ from verifier.evaluation.summary import METHODS, groups_differ, with_interval
 from verifier.runtime.files import atomic
 
 _COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))
+_MIN_BIN_COUNT, _MIN_BIN_FRACTION = 20, 0.005
+"""A calibration bin with fewer roll-outs is a dot beside the line."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Line:
     band: Sequence[tuple[float, float]] = ()
     dashed: bool = False
     radii: Sequence[float] = ()
+    segments: list[list[tuple[float, float]]] | None = None
+    """The parts of the line that are drawn, if not all."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,8 @@ def write_report(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("verifier.evaluation", ""), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["figure"] = lambda figure: "-" if figure is None else f"{figure:.3f}"
+    environment.filters["decimals"] = lambda number: "-" if number is None else f"{number:.3f}"
     probabilities = bool(summary["calibration"])
-    examples = choose_examples(outcomes, roll_outs, probabilities)
     ratio = summary["mse_ratio"]
     page = environment.get_template("report.html").generate(
         title=title,
@@ -66,8 +70,7 @@ def write_report(
         selection=_selection_chart(summary),
         position=_position_chart(summary["by_position"]) if summary["by_position"] else None,
         calibration=_calibration_chart(summary["calibration"]) if probabilities else None,
-        examples=examples,
-        excerpts=render_within_budget(examples, environment.get_template("example.html")),
+        excerpts=choose_excerpts(outcomes, roll_outs, probabilities),
     )
     with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(page)
@@ -88,7 +91,7 @@ def _position_chart(buckets: list[dict[str, Any]]) -> Chart:
     x = [(i + 0.5) / len(buckets) for i in range(len(buckets))]
     lines = [
         Line("chance", "#222", [(0, 0.5), (1, 0.5)], dashed=True),
-        Line("AUROC", _COLOURS["best_of_n"], [(at, b["figures"]["auroc"]) for at, b in zip(x, buckets, strict=True)]),
+        Line("AUROC", _COLOURS["best_of_n"], [(at, b["metrics"]["auroc"]) for at, b in zip(x, buckets, strict=True)]),
     ]
     ticks = [(at, f"{b['start']}+") for at, b in zip(x, buckets, strict=True)]
     return Chart("tokens into the roll-out", ticks, _y_range(lines), lines)
@@ -96,9 +99,13 @@ def _position_chart(buckets: list[dict[str, Any]]) -> Chart:
 
 def _calibration_chart(bins: list[dict[str, float]]) -> Chart:
     radii = [1.5 + 6 * math.sqrt(b["count"] / max(other["count"] for other in bins)) for b in bins]
+    enough = max(_MIN_BIN_COUNT, _MIN_BIN_FRACTION * sum(b["count"] for b in bins))
+    points = [(b["value"], b["correct"]) for b in bins]
+    full = {int(calibration_bin(b["value"])): (b["value"], b["correct"]) for b in bins if b["count"] >= enough}
+    segments = [[full[left], full[right]] for left, right in pairwise(full) if right - left == 1]
     lines = [
         Line("perfect", "#222", [(0, 0), (1, 1)], dashed=True),
-        Line("mean label", _COLOURS["best_of_n"], [(b["value"], b["correct"]) for b in bins], radii=radii),
+        Line("mean label", _COLOURS["best_of_n"], points, radii=radii, segments=segments),
     ]
     return Chart("value at the last token", [(i / 4, f"{i / 4:g}") for i in range(5)], (0, 1), lines)
 

@@ -58,9 +58,9 @@ def vote(answers: np.ndarray, weights: np.ndarray, targets: np.ndarray, n: int) 
 
 def estimate(per_problem: Sequence[float], bounds: tuple[float, float] = (0, 1)) -> Estimate:
     """The mean, with a 95% interval over problems. `bounds` are the least and the most that a problem could give."""
-    figures, counts = np.unique(np.round(per_problem, 6), return_counts=True)
+    levels, counts = np.unique(np.round(per_problem, 6), return_counts=True)
     total = len(per_problem)
-    means = np.random.default_rng(0).multinomial(total, counts / total, size=RESAMPLES) @ figures / total
+    means = np.random.default_rng(0).multinomial(total, counts / total, size=RESAMPLES) @ levels / total
     mean = round(float(np.mean(per_problem)), 12)
     return Estimate(mean, *interval(mean, means, total, bounds), total)
 

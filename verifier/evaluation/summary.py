@@ -1,4 +1,4 @@
-"""The figures of `summary.json`, from a scored file's outcomes."""
+"""The metrics of `summary.json`, from a scored file's outcomes."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -42,23 +42,25 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         notes.append("Some labels are fractions, so an accuracy is a mean label, and pass@N is the best label of N.")
 
     methods: dict[str, Method] = {
-        "best_of_n": lambda own, n: selection.best_of_n(values[own], targets[own], n),
-        "best_by_length": lambda own, n: selection.best_of_n(length_scores[own], targets[own], n),
-        "pass_at_n": lambda own, n: selection.pass_at_n(targets[own], n),
+        "best_of_n": lambda group, n: selection.best_of_n(values[group], targets[group], n),
+        "best_by_length": lambda group, n: selection.best_of_n(length_scores[group], targets[group], n),
+        "pass_at_n": lambda group, n: selection.pass_at_n(targets[group], n),
     }
     answers = outcomes.answers
     if reason := why_no_votes(answers, outcomes.marked, targets, problems):
         notes.append(f"The votes are left out: {reason}.")
     else:
-        methods["majority"] = lambda own, n: selection.vote(answers[own], np.ones(len(own)), targets[own], n)
+        methods["majority"] = lambda group, n: selection.vote(answers[group], np.ones(len(group)), targets[group], n)
         if probabilities:
-            methods["weighted_majority"] = lambda own, n: selection.vote(answers[own], values[own], targets[own], n)
-    sizes = selection.sizes_to_try([len(own) for own in groups])
+            methods["weighted_majority"] = lambda group, n: selection.vote(
+                answers[group], values[group], targets[group], n
+            )
+    sizes = selection.sizes_to_try([len(group) for group in groups])
     curves = {
-        name: {n: selection.estimate([method(own, n) for own in groups if len(own) >= n]) for n in sizes}
+        name: {n: selection.estimate([method(group, n) for group in groups if len(group) >= n]) for n in sizes}
         for name, method in methods.items()
     }
-    if len({len(own) for own in groups}) > 1:
+    if len({len(group) for group in groups}) > 1:
         notes.append(
             "Problems differ in their number of roll-outs; each N uses the problems that have at least N, "
             'which may be easier or harder than the rest. N = "all" uses every roll-out of every problem.'
@@ -100,9 +102,9 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         },
         "problems_at_n": {n: point.problems for n, point in curves["pass_at_n"].items()},
         "random_pick_at_n": {
-            n: float(np.mean([targets[own].mean() for own in groups if len(own) >= n])) for n in sizes
+            n: float(np.mean([targets[group].mean() for group in groups if len(group) >= n])) for n in sizes
         },
-        "headline_n": selection.usual_size([len(own) for own in groups]),
+        "headline_n": selection.usual_size([len(group) for group in groups]),
         "among_all": _among_all(methods, groups, targets),
         "last_token": last,
         "calibration": [{"count": int(n), "value": v / n, "correct": t / n} for n, v, t in calibration if n],
@@ -114,8 +116,8 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
 
 def _among_all(methods: dict[str, Method], groups: list[np.ndarray], targets: np.ndarray) -> dict[str, Any]:
     """Choosing among all of each problem's roll-outs, so that no problem is left out for having fewer."""
-    accuracies = {name: [method(own, len(own)) for own in groups] for name, method in methods.items()}
-    at_random = [targets[own].mean() for own in groups]
+    accuracies = {name: [method(group, len(group)) for group in groups] for name, method in methods.items()}
+    at_random = [targets[group].mean() for group in groups]
     estimates = {name: selection.estimate(each) for name, each in accuracies.items()}
     gains = np.subtract(accuracies["best_of_n"], at_random)
     estimates["gain_over_random"] = selection.estimate(gains.tolist(), bounds=(-1, 1))
@@ -138,7 +140,9 @@ def _length_baseline(outcomes: Outcomes, groups: list[np.ndarray]) -> tuple[dict
     longer = np.mean(within or [pooled or 0]) > 0.5
     scores = lengths if longer else -lengths
     within = metrics.aurocs_within(scores, targets, outcomes.problems)
-    correlations = [r for own in groups if (r := metrics.spearman(outcomes.values[own], lengths[own])) is not None]
+    correlations = [
+        r for group in groups if (r := metrics.spearman(outcomes.values[group], lengths[group])) is not None
+    ]
     return {
         "unit": outcomes.length_unit,
         "prefers": "longer" if longer else "shorter",

@@ -47,7 +47,9 @@ class Collector:
     def solve(self, problems: Sequence[Problem]) -> list[dict[str, list[Any]]]:
         config = self.config
         starts = [
-            (p, i, ids) for p, own in zip(problems, self._roll_ins(problems), strict=True) for i, ids in enumerate(own)
+            (p, i, ids)
+            for p, cuts in zip(problems, self._roll_ins(problems), strict=True)
+            for i, ids in enumerate(cuts)
         ]
         requests = [
             Request(ids, 1, config.max_length - len(ids), (config.seed, p.number, _ROLL_OUT, i)) for p, i, ids in starts
@@ -84,10 +86,10 @@ class Collector:
                 Request(p.ids, count, config.max_length - len(p.ids), (config.seed, p.number, _TRACE, turn))
                 for p in problems
             ]
-            for problem, own, traces in zip(problems, roll_ins, policy.generate(requests), strict=True):
+            for problem, cuts, traces in zip(problems, roll_ins, policy.generate(requests), strict=True):
                 rng = np.random.default_rng([config.seed, problem.number, _CUTS, turn])
                 for trace in traces:
-                    own += [
+                    cuts += [
                         problem.ids + trace.ids[:cut] for cut in cut_points(len(trace.ids), config.num_roll_outs, rng)
                     ]
         return roll_ins

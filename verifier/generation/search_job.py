@@ -1,4 +1,4 @@
-"""A search job: beam search and its plain baseline on each problem, graded, and the figures that compare them."""
+"""A search job: beam search and its plain baseline on each problem, graded, and the metrics that compare them."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -68,56 +68,57 @@ class Searcher:
         forests = [trees[start : start + count] for start in range(0, len(trees), count)]
         found = self._grade(problems, [[beam for tree in forest for beam in tree.beams] for forest in forests])
         results = [
-            _search_result(own, sum(t.generated for t in forest)) for own, forest in zip(found, forests, strict=True)
+            _search_result(graded, sum(t.generated for t in forest))
+            for graded, forest in zip(found, forests, strict=True)
         ]
         if config.baseline and problems[0].answer is not None:
             requests = [
                 Request(p.ids, config.num_blocks, config.max_length - len(p.ids), (config.seed, p.number))
                 for p in problems
             ]
-            samples = [[Beam(made.ids, ended=made.ended) for made in own] for own in self.policy.generate(requests)]
+            samples = [[Beam(made.ids, ended=made.ended) for made in group] for group in self.policy.generate(requests)]
             for problem, result, plain in zip(problems, results, self._grade(problems, samples), strict=True):
                 result["failures"] += _failures(plain)
-                result["figures"] |= self._baseline_figures(problem, plain)
+                result["metrics"] |= self._baseline_metrics(problem, plain)
         return results
 
     def _grade(self, problems: Sequence[Problem], beams: list[list[Beam]]) -> list[Graded]:
         texts = [
-            [self.prompt_format.decode(beam.ids[:-1] if beam.ended else beam.ids) for beam in own] for own in beams
+            [self.prompt_format.decode(beam.ids[:-1] if beam.ended else beam.ids) for beam in group] for group in beams
         ]
-        whole = [
+        replies = [
             (text if beam.ended else None, problem.answer)
-            for problem, own, own_texts in zip(problems, beams, texts, strict=True)
-            for beam, text in zip(own, own_texts, strict=True)
+            for problem, group, group_texts in zip(problems, beams, texts, strict=True)
+            for beam, text in zip(group, group_texts, strict=True)
         ]
-        opened = [problem.opened for problem, own in zip(problems, beams, strict=True) for _ in own]
-        labels = iter(self.grader.grade(whole, opened)) if problems[0].answer is not None else None
-        answer_groups, replies = AnswerGroups(self.grader.workers), [text for text, _ in whole]
+        opened = [problem.opened for problem, group in zip(problems, beams, strict=True) for _ in group]
+        labels = iter(self.grader.grade(replies, opened)) if problems[0].answer is not None else None
+        answer_groups, finished = AnswerGroups(self.grader.workers), [text for text, _ in replies]
         exact = self.config.grader == "exact"
-        as_written = (after_reasoning(text or "", begun) or None for text, begun in zip(replies, opened, strict=True))
-        found = as_written if exact else iter(answer_groups.extract(replies, opened))
-        numbers = answer_groups.number([[next(found) for _ in own] for own in beams], by_meaning=not exact)
+        as_written = (after_reasoning(text or "", begun) or None for text, begun in zip(finished, opened, strict=True))
+        found = as_written if exact else iter(answer_groups.extract(finished, opened))
+        numbers = answer_groups.number([[next(found) for _ in group] for group in beams], by_meaning=not exact)
         return [
-            Graded(own, own_texts, [next(labels) for _ in own] if labels else None, answers)
-            for own, own_texts, answers in zip(beams, texts, numbers, strict=True)
+            Graded(group, group_texts, [next(labels) for _ in group] if labels else None, answers)
+            for group, group_texts, answers in zip(beams, texts, numbers, strict=True)
         ]
 
-    def _baseline_figures(self, problem: Problem, plain: Graded) -> dict[str, float]:
+    def _baseline_metrics(self, problem: Problem, plain: Graded) -> dict[str, float]:
         lengths = np.array([len(beam.ids) for beam in plain.beams])
-        figures: dict[str, float] = {"plain_tokens": int(lengths.sum())}
+        metrics: dict[str, float] = {"plain_tokens": int(lengths.sum())}
         if (correct := plain.correct) is None:
-            return figures
-        figures["majority"] = selection.vote(plain.answers, np.ones(len(correct)), correct, len(correct))
+            return metrics
+        metrics["majority"] = selection.vote(plain.answers, np.ones(len(correct)), correct, len(correct))
         if self.config.stop_below is not None:
             # The rule looks only backwards, so on whole roll-outs it shows exactly what stopping saves and loses.
             values = self.scorer.token_values([problem.ids] * len(lengths), [beam.ids for beam in plain.beams])
             stops = np.array(
-                [stopping_point(own or (), self.config) or n for own, n in zip(values, lengths, strict=True)]
+                [stopping_point(row or (), self.config) or n for row, n in zip(values, lengths, strict=True)]
             )
-            figures["stop_tokens_saved"] = int((lengths - stops).sum())
-            figures["stop_correct_lost"] = int((correct & (stops < lengths)).sum())
-            figures["plain_correct"] = int(correct.sum())
-        return figures
+            metrics["stop_tokens_saved"] = int((lengths - stops).sum())
+            metrics["stop_correct_lost"] = int((correct & (stops < lengths)).sum())
+            metrics["plain_correct"] = int(correct.sum())
+        return metrics
 
 
 def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
@@ -149,7 +150,7 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
         seen: list[float] = []
 
         def describe(results: list[dict[str, Any]]) -> str:
-            seen.extend(result["figures"]["best_of_n"] for result in results if "best_of_n" in result["figures"])
+            seen.extend(result["metrics"]["best_of_n"] for result in results if "best_of_n" in result["metrics"])
             return f"{np.mean(seen):.0%} correct" if seen else ""
 
         batch_size = max(1, config.concurrency // config.num_blocks)
@@ -176,10 +177,10 @@ def _search_result(found: Graded, generated: int) -> dict[str, Any]:
     }
     if found.labels is not None:
         row["labels"] = [None if isinstance(x, Failure) else x if x % 1 else int(x) for x in found.labels]
-    figures: dict[str, float] = {"search_tokens": generated}
+    metrics: dict[str, float] = {"search_tokens": generated}
     if (correct := found.correct) is not None:
-        figures |= {"best_of_n": float(correct[row["best"]]), "weighted_majority": float(correct[row["voted"]])}
-    return {"row": row, "figures": figures, "failures": _failures(found)}
+        metrics |= {"best_of_n": float(correct[row["best"]]), "weighted_majority": float(correct[row["voted"]])}
+    return {"row": row, "metrics": metrics, "failures": _failures(found)}
 
 
 def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> dict[str, Any]:
@@ -191,14 +192,14 @@ def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> d
                 {"prompt": p.prompt, "answer": p.answer, **p.options, **journal.read(p.key)["row"]} for p in problems
             ),
         )
-    figures, failures = [], []
+    metrics, failures = [], []
     for problem in problems:
         result = journal.read(problem.key)
         failures += [f"{problem.place}: {reason}" for reason in result["failures"]]
-        figures += [] if result["failures"] else [result["figures"]]
+        metrics += [] if result["failures"] else [result["metrics"]]
     if failures:
-        log.warning(f"the grader failed {len(failures):,} times; the figures omit those problems. First: {failures[0]}")
-    summary = _summarize(figures) | {"grader_failures": len(failures)}
+        log.warning(f"the grader failed {len(failures):,} times; the metrics omit those problems. First: {failures[0]}")
+    summary = _summarize(metrics) | {"grader_failures": len(failures)}
     with keeping_old(config.summary_path):
         write_json(config.summary_path, summary)
     _show(summary, config)
@@ -206,9 +207,9 @@ def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> d
     return summary
 
 
-def _summarize(figures: list[dict[str, float]]) -> dict[str, Any]:
-    columns = {name: np.array([own[name] for own in figures]) for name in (figures[0] if figures else ())}
-    summary: dict[str, Any] = {"n_problems": len(figures), "intervals": {}}
+def _summarize(metrics: list[dict[str, float]]) -> dict[str, Any]:
+    columns = {name: np.array([row[name] for row in metrics]) for name in (metrics[0] if metrics else ())}
+    summary: dict[str, Any] = {"n_problems": len(metrics), "intervals": {}}
     accuracies = {name: columns.pop(name) for name in _METHODS if name in columns}
     if "majority" in accuracies:
         accuracies |= {

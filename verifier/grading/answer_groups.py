@@ -29,13 +29,13 @@ class AnswerGroups:
     def number(self, problems: Sequence[Sequence[str | None]], by_meaning: bool = True) -> list[np.ndarray]:
         """For each problem's answers, numbers that are equal where the answers mean the same, in any order."""
         distinct = [sorted({answer for answer in found if answer is not None}) for found in problems]
-        merges: list[Any] = [range(len(own)) for own in distinct]
+        merges: list[Any] = [range(len(texts)) for texts in distinct]
         if by_meaning:
-            merges = self._workers.map(answers.equal_to_earlier, [(own,) for own in distinct])
+            merges = self._workers.map(answers.equal_to_earlier, [(texts,) for texts in distinct])
         numbered = []
-        for found, own, firsts in zip(problems, distinct, merges, strict=True):
+        for found, texts, firsts in zip(problems, distinct, merges, strict=True):
             if isinstance(firsts, Failure):  # Answers that are written alike still agree.
-                self.failures, firsts = self.failures + 1, range(len(own))
-            numbers = dict(zip(own, firsts, strict=True))
+                self.failures, firsts = self.failures + 1, range(len(texts))
+            numbers = dict(zip(texts, firsts, strict=True))
             numbered.append(np.array([NO_ANSWER if answer is None else numbers[answer] for answer in found]))
         return numbered

@@ -32,14 +32,14 @@ _CHUNK_ROLL_OUTS = 512
 _CHUNK_SIZE = {"cpu": 1 << 15, "cuda": 1 << 20}  # characters or ids: seconds to a minute of work
 
 
-class Entry(NamedTuple):
+class InputRow(NamedTuple):
     place: str
     row: Row
     group: Group
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoringJob:
     source: Source
     columns: Columns
     encoder: Encoder
@@ -48,15 +48,15 @@ class Job:
     left_out: frozenset[int] = frozenset()
     """Problems."""
 
-    def chunks(self) -> Iterator[list[Entry]]:
-        chunk: list[Entry] = []
+    def chunks(self) -> Iterator[list[InputRow]]:
+        chunk: list[InputRow] = []
         count = size = 0
         for place, row in self.source.rows(self.columns):
             with located(place):
                 group = (read_prompt_group if self.extras.prompts_only else read_group)(row, self.columns)
             if group.problem in self.left_out:
                 continue
-            chunk.append(Entry(place, row, group))
+            chunk.append(InputRow(place, row, group))
             count, size = count + max(1, len(group.completions)), size + group.size
             if count >= _CHUNK_ROLL_OUTS or size >= _CHUNK_SIZE[self.engine.device.type]:
                 yield chunk
@@ -76,12 +76,12 @@ class Job:
                     lead[group.problem] += 1 if group.prompt in prompts else -1
         return frozenset(problem for problem, count in lead.items() if count > 0), len(lead)
 
-    def encode(self, chunk: list[Entry]) -> list[Example | None]:
+    def encode(self, chunk: list[InputRow]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
         transcripts = [transcript for entry in chunk for transcript in entry.group.transcripts]
         return self.encoder.encode(transcripts, self.extras, places)
 
-    def score(self, chunk: list[Entry]) -> dict[str, Any]:
+    def score(self, chunk: list[InputRow]) -> dict[str, Any]:
         """The columns to add to each row, and counts for the summary."""
         encoded = self.encode(chunk)
         scores = self.engine.run(encoded, self.extras.token_values)
@@ -91,10 +91,12 @@ class Job:
             added = self._added(entry, encoded[start:stop], scores[start:stop])
             rows.append({name: cells[0] if entry.group.flat else cells for name, cells in added.items()})
             start = stop
-        counts = Counter("skipped" if not score else "truncated" if score.truncated else "whole" for score in scores)
+        counts = Counter("skipped" if not score else "truncated" if score.truncated else "scored" for score in scores)
         return {"rows": rows, "counts": counts}
 
-    def _added(self, entry: Entry, encoded: list[Example | None], scores: list[Score | None]) -> dict[str, list[Any]]:
+    def _added(
+        self, entry: InputRow, encoded: list[Example | None], scores: list[Score | None]
+    ) -> dict[str, list[Any]]:
         """One row's new columns, with a cell for each of its roll-outs."""
         added: dict[str, list[Any]] = {"value": [score and score.value for score in scores]}
         if self.extras.prompts_only:
@@ -197,7 +199,7 @@ def score_file(
     encoder.check(extras)
     if warning := encoder.warning(extras):
         log.warning("%s", warning)
-    job, stamp = Job(source, columns, encoder, engine, extras), source.stamp
+    job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     trained, problems = job.trained_problems()
     note = f"{len(trained):,} of the {problems:,} problems were trained on" if trained else None
     if note and skip_trained:
@@ -234,7 +236,7 @@ def _token_mask(item: Example) -> list[int]:
     return np.isin(np.arange(item.start, len(item.ids)), item.written).astype(int).tolist()
 
 
-def _warn_about(first: Entry, columns: Columns) -> None:
+def _warn_about(first: InputRow, columns: Columns) -> None:
     if "value" in first.row:
         stale = ", ".join(name for name in SCORE_COLUMNS if name in first.row)
         log.warning("the input has columns of an earlier scoring, which give way to this one's: %s", stale)

@@ -40,8 +40,8 @@ def open_policy(
         kind = LlamaCppPolicy if slot_context(server) else ServerPolicy
         return closing(kind(server, prompt_format, config))
     folder = find_model(name)
-    own = PromptFormat.load(folder)
-    if own and own.vocabulary_fingerprint != prompt_format.vocabulary_fingerprint:
+    saved = PromptFormat.load(folder)
+    if saved and saved.vocabulary_fingerprint != prompt_format.vocabulary_fingerprint:
         raise UserError(f"{name} has another tokenizer than the other models here, and they must share token ids")
     return closing(LocalPolicy(folder, prompt_format, config, device))
 

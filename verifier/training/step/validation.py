@@ -65,7 +65,7 @@ class _Metrics(NamedTuple):
     def named(self, prefix: str) -> dict[str, float]:
         found = dict(self.overall)
         for bucket in self.buckets:
-            found |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.figures.items()}
+            found |= {f"pos/{bucket.start}_{bucket.stop}/{name}": value for name, value in bucket.metrics.items()}
         return {f"{prefix}/{name}": value for name, value in found.items() if value is not None}
 
 
@@ -148,7 +148,7 @@ def _loss_by_problem(objective: Objective, data: RollOuts, scored: list[Scored])
 def _show(step: int, found: _Metrics) -> None:
     overall, buckets, mixed = found
     names = ("auroc", "accuracy", "brier", "calibration_error")
-    rows = [[f"{b.start}-{b.stop}", b.tokens, *(b.figures[name] for name in names)] for b in buckets]
+    rows = [[f"{b.start}-{b.stop}", b.tokens, *(b.metrics[name] for name in names)] for b in buckets]
     rows.append(["all tokens", None, *(overall.get(name) for name in names)])
     rows.append(["last token", overall["n_rollouts"], overall["auroc_last"]])
     rows.append([f"auroc_within (problems: {mixed})", None, overall["auroc_within"]])
