@@ -29,7 +29,7 @@ def flags(**settings):
         if isinstance(value, bool):
             words.append(f"--{name}" if value else f"--no-{name}")
         elif value is not None:
-            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+            words += [f"--{name}", *map(str, value if isinstance(value, tuple | list) else [value])]
     return words
 
 

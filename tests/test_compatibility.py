@@ -1,4 +1,4 @@
-"""What programs and stored runs rely on. Add to the files in `released/`, and never change what they hold."""
+"""What programs and stored runs rely on. `released/` has what the docs show, and files that never change."""
 
 import dataclasses
 import importlib
@@ -13,13 +13,17 @@ import pytest
 import torch
 
 from tests import launch, makers
+from tests.training.test_resume import train_until
 from verifier import Scorer, cli
 
 RELEASED = Path(__file__).parent / "released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
 FORMAT_1 = RELEASED / "format_1"
-LATEST = RELEASED / "5d08b6b"
-LATEST_EXPECTED = json.loads((LATEST / "expected.json").read_text())
+EXPECTED = {name: json.loads((RELEASED / name / "expected.json").read_text()) for name in ("5d08b6b", "58d19f4")}
+RUNS = {("format_1", name): run for name, run in json.loads((FORMAT_1 / "curves.json").read_text()).items()}
+RUNS |= {(release, name): run for release in EXPECTED for name, run in EXPECTED[release]["runs"].items()}
+OTHER_IDS = {("format_1", "chats"), ("5d08b6b", "agent"), ("5d08b6b", "pairs"), ("5d08b6b", "steps")}
+"""The runs whose rows give other ids or labels today."""
 
 
 def parameters(path):
@@ -43,13 +47,8 @@ def defaults(name, monkeypatch):
     return {f.name: "required" if f.default is dataclasses.MISSING else repr(f.default) for f in fields}
 
 
-@pytest.mark.parametrize(
-    "path", [pytest.param(x, marks=[pytest.mark.stacks] * ("verl" in x)) for x in SURFACE["python"]]
-)
-def test_the_python_api_keeps_its_arguments(path, bare_import):
-    if "verl" in path:
-        importlib.import_module("verl")
-        bare_import("verl.experimental.reward_loop.reward_manager.base")
+@pytest.mark.parametrize("path", SURFACE["python"])
+def test_the_python_api_keeps_its_arguments(path):
     now, released = parameters(path), list(map(unnamed, SURFACE["python"][path]))
     assert now[: len(released)] == released
     assert all("=" in added or "*" in added for added in now[len(released) :])
@@ -99,39 +98,57 @@ def test_a_run_older_than_a_fixed_flag_refuses_it(tmp_path, monkeypatch, capsys)
     assert "--freeze-layers was 0 and is now 1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "expected"), json.loads((FORMAT_1 / "curves.json").read_text()).items())
-def test_each_kind_of_run_of_format_1_resumes_along_its_curve(tmp_path, monkeypatch, name, expected):
-    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
-    for num_steps in (4, 6):  # The second time, from a checkpoint of today's.
-        launch.command("train", **expected["flags"] | {"num_steps": num_steps})
-    lines = makers.read_jsonl(Path(f"run_{name}/metrics.jsonl"))
-    for key, curve in expected["metrics"].items():
-        found = [line[key] for line in lines if key in line and (line["step"] != 4 or key.startswith("train"))]
-        assert found == pytest.approx(curve, rel=1e-4), key
-
-
-@pytest.mark.parametrize(("name", "expected"), LATEST_EXPECTED["runs"].items())
-def test_each_kind_of_run_of_5d08b6b_resumes_along_its_curve(tmp_path, monkeypatch, name, expected):
-    monkeypatch.chdir(shutil.copytree(LATEST, tmp_path / "copy"))
+@pytest.mark.parametrize(("release", "name"), RUNS)
+def test_each_kind_of_released_run_resumes_to_its_end(tmp_path, monkeypatch, capsys, release, name):
+    """Along its curve, or else with one word on its ids."""
+    monkeypatch.chdir(shutil.copytree(RELEASED / release, tmp_path / "copy"))
+    expected, run = RUNS[release, name], Path(f"run_{name}")
+    held_out = json.loads((run / "model_3/validation.json").read_text())["val/n_rollouts"]
     for _ in range(2):  # The second time it is finished, and today's checkpoint must be of the same data.
-        launch.command("train", **expected["flags"])
+        launch.command("train", **expected["flags"] | {"num_steps": 6})
+    said = "".join(capsys.readouterr())
+    assert said.count("an earlier release began this run") == ((release, name) in OTHER_IDS)
+    assert (len(launch.column(run, "train/loss")), launch.column(run, "val/n_rollouts")[-1]) == (6, held_out)
     for key, curve in expected["metrics"].items():
-        assert launch.column(Path(f"run_{name}"), key) == pytest.approx(curve, rel=1e-4), key
+        same = 1 if (release, name) in OTHER_IDS else None
+        assert launch.column(run, key)[:same] == pytest.approx(curve[:same], rel=1e-4), key
+
+
+@pytest.mark.parametrize("name", EXPECTED["58d19f4"]["runs"])
+def test_a_resumed_run_trains_on_no_problem_that_it_held_out(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "58d19f4", tmp_path / "copy"))
+    launch.command("train", **RUNS["58d19f4", name]["flags"])
+    before, after = (json.loads(Path(f"run_{name}/model_{step}/trained_prompts.json").read_text()) for step in (3, 6))
+    assert before == after
+
+
+def test_a_run_that_relied_on_the_default_length_and_batch_keeps_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "58d19f4", tmp_path / "copy"))
+    expected = EXPECTED["58d19f4"]["defaults"]
+    job = launch.Forked(1, train_until, 6, **expected["flags"])
+    assert job.wait() == [143], job.output
+    for key, curve in expected["metrics"].items():
+        assert launch.column(Path("run_defaults"), key) == pytest.approx(curve, rel=1e-4), key
+
+
+def test_an_older_run_refuses_a_flag_that_changes_its_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(RELEASED / "58d19f4", tmp_path / "copy"))
+    with pytest.raises(SystemExit):
+        launch.command("train", **RUNS["58d19f4", "turns"]["flags"] | {"data_path": "tasks.jsonl"})
+    assert "the training data differs (--data-path" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:this model was trained only at")
-@pytest.mark.parametrize(("folder", "expected"), LATEST_EXPECTED["token_values"].items())
-def test_each_kind_of_checkpoint_of_5d08b6b_gives_the_values_that_it_gave(folder, expected):
+@pytest.mark.parametrize(("release", "folder"), [(x, y) for x in EXPECTED for y in EXPECTED[x]["token_values"]])
+def test_each_kind_of_released_checkpoint_gives_the_values_that_it_gave(release, folder):
+    found = Scorer.from_pretrained(RELEASED / release / folder).token_values(*EXPECTED[release]["probe"])
     if folder == "run_linear_outcome":  # It read these logits as values, and clamped those below 0.
-        logits = Scorer.from_pretrained(LATEST / folder).token_values(*LATEST_EXPECTED["probe"])
-        clamped = [torch.tensor(values).logit().clamp(0, 1).tolist() for values in logits]
-        assert clamped == [pytest.approx(values, abs=1e-5) for values in expected]
-        return
-    found = Scorer.from_pretrained(LATEST / folder).token_values(*LATEST_EXPECTED["probe"])
-    assert found == [pytest.approx(values, abs=1e-5) for values in expected]
+        found = [torch.tensor(values).logit().clamp(0, 1).tolist() for values in found]
+    assert found == [pytest.approx(values, abs=1e-5) for values in EXPECTED[release]["token_values"][folder]]
 
 
-def test_data_that_5d08b6b_collected_starts_a_new_run(tmp_path):
-    flags = {"model_path": LATEST / "lm", "data_path": LATEST / "collected.parquet", "output_dir": tmp_path}
-    launch.command("train", **flags, num_steps=1, eval_every=0, total_batch_size=4)
+@pytest.mark.parametrize("release", EXPECTED)
+def test_data_that_a_release_collected_starts_a_new_run(tmp_path, release):
+    flags = {"model_path": RELEASED / release / "lm", "data_path": RELEASED / release / "collected.parquet"}
+    launch.command("train", **flags, output_dir=tmp_path, num_steps=1, eval_every=0, total_batch_size=4)
     assert len(launch.column(tmp_path, "train/loss")) == 1

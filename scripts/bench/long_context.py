@@ -12,7 +12,6 @@ import torch.multiprocessing as multiprocessing
 
 from bench import workloads
 from bench.simulation import PeakTracker, tracked_peak, write_job
-from verifier.data.batching.rules import DataRules
 from verifier.data.example import Example
 from verifier.objectives import Outcome
 from verifier.runtime.console import show_table
@@ -40,7 +39,7 @@ def simulate_longest(scratch: Path) -> None:
     for model, layout in LAYOUTS:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             config = TrainConfig(**write_job(Path(folder), model, 1024, **layout))
-            length = plan_job(read_inputs(config, Path(config.model_path), DataRules())).longest_that_fits
+            length = plan_job(read_inputs(config, Path(config.model_path))).longest_that_fits
             peaks = [tracked_peak(write_job(Path(folder), model, length, turns=n, **layout)) / 2**30 for n in (1, 100)]
         name = f"{model}, LoRA" if config.lora_rank else model
         rows.append([name, config.dry_run_ranks, config.context_parallel, length, *peaks])

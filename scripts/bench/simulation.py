@@ -17,7 +17,6 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModel
 
-from verifier.data.batching.rules import DataRules
 from verifier.data.io.writers import write_rows
 from verifier.models.attention import dispatch
 from verifier.models.backbone import Backbone
@@ -84,7 +83,7 @@ def tracked_peak(flags: dict[str, Any]) -> int:
 
     DDP does not take fake tensors, so several GPUs need FSDP.
     """
-    inputs = read_inputs(TrainConfig(**flags, precision="bf16"), Path(flags["model_path"]), DataRules())
+    inputs = read_inputs(TrainConfig(**flags, precision="bf16"), Path(flags["model_path"]))
     config, fake = inputs.config, FakeTensorMode(allow_non_fake_inputs=True)
     hardware = Hardware(config.dry_run_ranks, flags["dry_run_gpu_gib"] * 2**30, flash=True)
     with (

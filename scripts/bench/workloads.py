@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
-from verifier.data.batching.rules import DataRules
 from verifier.data.batching.token_table import open_token_table
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
@@ -48,7 +47,7 @@ def save_backbone(folder: Path, shape: dict[str, Any], vocabulary: int = VOCABUL
 def load(
     path: str, prompt_format: PromptFormat | None = None, max_length: int = 1 << 20, problem_key: str | None = None
 ) -> RollOuts:
-    table = open_token_table(open_splits(path)["train"], Columns(problem_key=problem_key), prompt_format, DataRules())
+    table = open_token_table(open_splits(path)["train"], Columns(problem_key=problem_key), prompt_format)
     return load_roll_outs(table, path, max_length, vocabulary=1 << 31, soft_labels=False)
 
 

@@ -10,11 +10,11 @@ import pytest
 
 from tests import agent, makers
 from tests.chats import DIALECTS, TEXTS, random_chat
-from verifier.data.batching.rules import DataRules
 from verifier.data.columns import Columns
 from verifier.data.io.readers import NestedRow
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.layouts import read_group, read_labelled
 from verifier.runtime.errors import UserError
 
 FORMAT = PromptFormat(agent.tokenizer(), {})
@@ -24,9 +24,14 @@ RESULT = {"role": "tool", "content": "5"}
 ROLL = agent.CALL["function"]
 
 
+def transcripts(row, **flags):
+    row, columns = NestedRow(row), Columns(**flags)
+    return read_labelled(row, read_group(row, columns), columns)
+
+
 def examples(row, **columns):
-    group = DataRules().read(NestedRow({"label": 1} | row), Columns(**columns))
-    return list(encode(FORMAT, group.transcripts, ["here"] * len(group.transcripts)))
+    found = transcripts({"label": 1} | row, **columns)
+    return list(encode(FORMAT, found, ["here"] * len(found)))
 
 
 def text(chat, **more):
@@ -165,12 +170,12 @@ def test_what_cannot_be_read_is_refused_by_name(row, said):
 
 def test_a_missing_label_column_is_looked_for_inside_objects():
     with pytest.raises(UserError, match=r"--label-key info\.reward"):
-        DataRules().read(NestedRow(messages=[ASK, DONE], info={"reward": 1.0, "turns": 1}), Columns())
+        transcripts({"messages": [ASK, DONE], "info": {"reward": 1.0, "turns": 1}})
 
 
 def test_a_pairs_prompt_is_its_question_or_the_dialogue_up_to_the_last_shared_turn():
     def read(**row):
-        return DataRules().read(NestedRow(row), Columns()).transcripts[0]
+        return transcripts(row)[0]
 
     assert read(instruction="Roll.", chosen="It is 5", rejected="It is 7")[:2] == ("Roll.", "It is 5")
     dialogue = "\n\nHuman: Hi\n\nAssistant: Hi\n\nHuman: Roll.\n\nAssistant:"

@@ -8,7 +8,6 @@ import pytest
 from tests import makers
 from verifier.data.batching import token_table
 from verifier.data.batching.dataset import load_roll_outs
-from verifier.data.batching.rules import DataRules
 from verifier.data.batching.token_table import open_token_table
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
@@ -23,9 +22,7 @@ GROUPED = [
 
 
 def load(path, max_length=16384, soft_labels=False, split="train", **columns):
-    table = open_token_table(
-        open_splits(str(path))[split], Columns(**columns), PromptFormat(makers.tokenizer(), {}), DataRules()
-    )
+    table = open_token_table(open_splits(str(path))[split], Columns(**columns), PromptFormat(makers.tokenizer(), {}))
     return load_roll_outs(table, str(path), max_length, makers.VOCABULARY, soft_labels)
 
 

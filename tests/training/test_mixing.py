@@ -11,7 +11,6 @@ from tests import launch, makers
 from tests.launch import Forked, column
 from tests.training.test_resume import assert_same_run, train_until
 from verifier import Scorer
-from verifier.data.batching.rules import DataRules
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run.setup import build_trainer, read_inputs
@@ -42,7 +41,7 @@ def mixed(settings, tmp_path):
 
 def inputs_of(settings, **changes):
     settings = {name: str(x) if name.endswith(("path", "dir")) else x for name, x in (settings | changes).items()}
-    return read_inputs(TrainConfig(**settings), Path(settings["model_path"]), DataRules())
+    return read_inputs(TrainConfig(**settings), Path(settings["model_path"]))
 
 
 @pytest.mark.parametrize(("ranks", "pairs"), [(1, False), (2, False), (1, True)])

@@ -7,7 +7,6 @@ import numpy as np
 
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
-from verifier.data.batching.rules import DataRules
 from verifier.data.example import Example
 from verifier.data.io.sources import choose_split, open_splits, paths_in
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
@@ -27,7 +26,7 @@ _AT_EACH_END = 6  # stretches
 def dry_run(config: TrainConfig) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
-    inputs = read_inputs(config, find_model(config.model_path, weights=False), DataRules())
+    inputs = read_inputs(config, find_model(config.model_path, weights=False))
     _show_data(inputs)
     _show_example(inputs)
     warn_of_data(inputs)

@@ -1,7 +1,7 @@
 """Any source as a memory-mapped Arrow table of token ids. Ids in Arrow stay where they are; the rest is cached."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from verifier.data.batching.rules import DataRules
 from verifier.data.columns import Columns
 from verifier.data.example import Example, Span, spans_of
 from verifier.data.io.arrow import arrow_rows, holds
@@ -26,16 +25,20 @@ from verifier.data.rows.layouts import (
     as_mask,
     check_parallel,
     check_scale,
+    read_group,
+    read_labelled,
     read_labels,
 )
 from verifier.data.rows.messages import as_content
-from verifier.data.rows.problems import identify, problem_of, problem_of_place
+from verifier.data.rows.problems import exactly, identify, problem_of, problem_of_place
 from verifier.data.transcript import Transcript
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import RunError, UserError, located
 from verifier.runtime.files import atomic
 
-CACHE_VERSION = 7
+DATA_RULES = 4
+"""A run stores it. Raise it in a release in which a row that was read before gives other ids, labels or problems."""
+CACHE_VERSION = 8
 _BATCH_SIZE = 1 << 20  # characters or ids that are tokenised and written together
 _IDS = pa.list_(pa.list_(pa.int32()))
 _SCHEMA = pa.schema(
@@ -113,34 +116,34 @@ class _TextRow(NamedTuple):
 
 
 def open_token_table(
-    source: Source, columns: Columns, prompt_format: PromptFormat | None, rules: DataRules
+    source: Source, columns: Columns, prompt_format: PromptFormat | None, problem_rules: int = DATA_RULES
 ) -> TokenTable:
-    key = repr([CACHE_VERSION, rules.version, source.stamp, [getattr(columns, x.name) for x in fields(Columns)]])
+    """`problem_rules` are those that a run began under: its problems decide which rows it has held out."""
+    flags = [getattr(columns, x.name) for x in fields(Columns)]
+    key = repr([CACHE_VERSION, DATA_RULES, problem_rules, source.stamp, flags])
     if names := _id_columns(source, columns):
-        return _in_place(source, columns, names, rules, key)
+        return _in_place(source, columns, names, problem_rules, key)
     if prompt_format:
         key += prompt_format.fingerprint
-        prompt_format = rules.rendering(prompt_format)
-    table = cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format, rules))
+    table = cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source, columns, prompt_format, problem_rules))
     return _as_token_table(table, key)
 
 
-def _in_place(source: Source, columns: Columns, names: list[str], rules: DataRules, key: str) -> TokenTable:
+def _in_place(source: Source, columns: Columns, names: list[str], problem_rules: int, key: str) -> TokenTable:
     table = source.table()
-    roles = ["roll_ins", "roll_outs", "labels", *["masks"] * rules.reads_masks]
+    roles = ["roll_ins", "roll_outs", "labels", "masks"]
     by_role = {role: table[name] for role, name in zip(roles, names, strict=False)}
     formats = table["prompt_format"] if {*table.column_names} >= COLLECTED else None
 
     def problems() -> np.ndarray:
-        if rules.checks_label_scale and formats is None:  # Here, as this is called once, in the pass over all rows.
+        if formats is None:  # Here, as this is called once, in the pass over all rows.
             scale = LabelScale()
             for row, labels in enumerate(by_role["labels"].to_pylist()):
                 scale.check(labels, f"row {row + 1} of {source.name}")
-        return (
-            _problems(table, names, source, columns)
-            if rules.merges_id_rows
-            else np.arange(len(table)).repeat(2).reshape(-1, 2)
-        )
+        found = _problems(table, names, source, columns)
+        if problem_rules == 1:  # Each row was a problem.
+            found[:, 0] = np.arange(len(table))
+        return found
 
     return TokenTable(by_role, problems, formats, source.place, key)
 
@@ -213,7 +216,7 @@ def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBat
 
 
 def _tokenize(
-    source: Source, columns: Columns, prompt_format: PromptFormat | None, rules: DataRules
+    source: Source, columns: Columns, prompt_format: PromptFormat | None, problem_rules: int
 ) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", source.name)
     rows: list[_TextRow] = []
@@ -221,12 +224,16 @@ def _tokenize(
     with progress(None, every=10) as report:
         for number, (place, row) in enumerate(source.rows(columns)):
             with located(place):
-                group = rules.read(row, columns)
-            if rules.checks_label_scale:
-                check_scale(scale, row, columns, place)
+                group = read_group(row, columns)
+                crashed = "trial_of" in row and "label" in row and row["label"] is None
+                group = replace(group, transcripts=[] if crashed else read_labelled(row, group, columns))
+            check_scale(scale, row, columns, place)
             unjudged += "trial_of" in row and not group.transcripts
             made_in = str(row["prompt_format"]) if row.keys() >= COLLECTED else None
             problem = group.problem or problem_of_place(place)
+            if problem_rules == 1:  # Only a prompt that was the same to the last space joined rows.
+                shared = group.shared_prompt and group.prompts
+                problem = problem_of_place(exactly(group.prompts[0]) if shared else place)
             rows.append(_TextRow(group.transcripts, problem, group.prompt or problem, made_in, place, group.pair))
             if (size := size + group.size) >= _BATCH_SIZE:
                 yield _record_batch(rows, prompt_format)

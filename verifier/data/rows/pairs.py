@@ -9,6 +9,7 @@ import numpy as np
 from verifier.data.rows.messages import Content, as_content
 from verifier.runtime.errors import UserError, located
 
+_DIALOGUE_BEGINS = re.compile(r"\s*(?:### )?(?:Human|HUMAN|User|USER):")
 _REPLY_BEGINS = re.compile(r"\n\n?(?:### )?(?:Assistant|ASSISTANT):")  # in a dialogue that is one text, as in HH-RLHF
 
 
@@ -24,6 +25,8 @@ def read_pair(prompt: Any, chosen: Any, rejected: Any) -> tuple[Content, list[An
 
 
 def _holds_prompt(side: Any) -> bool:
+    if isinstance(side, str):
+        return bool(_DIALOGUE_BEGINS.match(side) and _REPLY_BEGINS.search(side))
     return isinstance(side, list) and side[0]["role"] != "assistant"
 
 

@@ -40,6 +40,12 @@ def problem_of(prompt: Content) -> int:
     return _digest([(message["role"], _tidy(message["content"])) for message in asked])
 
 
+def exactly(prompt: Content) -> str:
+    if isinstance(prompt, np.ndarray):
+        return str(prompt.tolist())
+    return str([("user", prompt)] if isinstance(prompt, str) else [(x["role"], x["content"]) for x in prompt])
+
+
 def problem_of_place(place: str) -> int:
     return _digest({"place": place})
 

@@ -10,11 +10,10 @@ import xxhash
 
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
-from verifier.data.batching.rules import DataRules
 from verifier.data.batching.sampler import Batches
+from verifier.data.batching.token_table import DATA_RULES
 from verifier.data.io.sources import paths_in
 from verifier.data.labels import success
-from verifier.data.legacy import rules_of
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
@@ -26,7 +25,7 @@ from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
-from verifier.training.run.resume_checks import check_changes
+from verifier.training.run.resume_checks import check_changes, problem_rules_of
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
 from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable, tokens_read
@@ -49,12 +48,14 @@ class Inputs:
     saved: RunState | None = None
 
 
-def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
+def read_inputs(config: TrainConfig, base: Path, problem_rules: int = DATA_RULES) -> Inputs:
     """Check the flags and the data against the model in `base`, whose weights need not be there."""
     objective = choose_objective(config, base)
     config = fill_defaults(config, base, objective)
     soft_labels = config.num_labels == 1 and objective.gives_probabilities
-    splitter = Splitter(config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, rules)
+    splitter = Splitter(
+        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, problem_rules
+    )
     train, validation = splitter.load()
     prompt_format = splitter.collected or splitter.prompt_format
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
@@ -67,7 +68,8 @@ def read_inputs(config: TrainConfig, base: Path, rules: DataRules) -> Inputs:
     if config.num_epochs:
         config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
     fingerprints = {
-        "data rules": rules.version,
+        "data rules": str(DATA_RULES),
+        "problem rules": str(problem_rules),
         "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
         "training data": train.fingerprint,
         "validation data": validation.fingerprint if validation else None,
@@ -100,8 +102,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
     def load() -> Inputs:
         base, of_model = _find_base(config, checkpoint, saved)
         check_has_weights(base)
-        rules = rules_of(saved.fingerprints.get("data rules")) if saved else DataRules()
-        inputs = read_inputs(config, base, rules)
+        inputs = read_inputs(config, base, problem_rules_of(saved) if saved else DATA_RULES)
         return replace(inputs, fingerprints=of_model | inputs.fingerprints, checkpoint=checkpoint, saved=saved)
 
     inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.

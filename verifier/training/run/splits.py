@@ -6,7 +6,6 @@ import numpy as np
 
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
 from verifier.data.batching.mixing import mix
-from verifier.data.batching.rules import DataRules
 from verifier.data.batching.token_table import TokenTable, open_token_table
 from verifier.data.io.sources import Source, choose_split, open_splits, paths_in
 from verifier.data.render.prompt_format import PromptFormat
@@ -22,7 +21,7 @@ class Splitter:
     prompt_format: PromptFormat | None
     vocabulary: int
     soft_labels: bool
-    rules: DataRules
+    problem_rules: int
     collected: PromptFormat | None = None
     """The format in which `verifier collect` made the training data, if it did."""
 
@@ -66,7 +65,7 @@ class Splitter:
 
     def _load(self, source: Source, training: bool = False) -> RollOuts:
         config = self.config
-        table = open_token_table(source, config, self.prompt_format, self.rules)
+        table = open_token_table(source, config, self.prompt_format, self.problem_rules)
         data = load_roll_outs(
             table, source.name, config.max_length, self.vocabulary, self.soft_labels, config.truncation
         )
