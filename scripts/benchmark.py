@@ -30,6 +30,7 @@ from verifier.models.io.saving import save_model
 from verifier.models.io.storage import load_model
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, start_logging
+from verifier.runtime.hardware import choose_device, gpu_api, is_gpu
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Workload = Literal[
@@ -73,13 +74,13 @@ class Config:
     """Divides the paper's lengths. By default 1 on a GPU and 8 on a CPU."""
 
 
-def main(config: Config, scratch: Path) -> None:
-    gpu = torch.cuda.is_available()
-    device, shrink = torch.device("cuda:0" if gpu else "cpu"), config.shrink or (1 if gpu else 8)
+def main(config: Config, scratch: Path, shape: dict[str, int] | None = None) -> None:
+    gpu = is_gpu(device := choose_device())
+    shrink = config.shrink or (1 if gpu else 8)
     track = Track(device, config.precision or ("bf16" if gpu else "fp32"), gpu, config.rounds, config.with_defaults)
-    shape = workloads.QWEN2_1_5B if gpu else workloads.SMALL
+    shape = shape or (workloads.QWEN2_1_5B if gpu else workloads.SMALL)
     backbone = workloads.save_backbone(scratch / "backbone", shape)
-    where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
+    where = gpu_api().get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads"
     log.info(f"{where}, {track.precision}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     def made(name: str, rows: list[workloads.Row], problem_key: str | None = None) -> RollOuts:

@@ -20,14 +20,19 @@ os.environ |= {
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-from tests import launch, makers  # noqa: E402
+from tests import launch, makers, stand_in  # noqa: E402
+from verifier.runtime import hardware  # noqa: E402
 from verifier.runtime.console import start_logging  # noqa: E402
+
+stand_in.install_if_wanted()
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if mark := item.get_closest_marker("gpu"):
+            kind = "stand-in" if stand_in.wanted() else "real"
+            if not hardware.gpu_count() or mark.kwargs.get("only", kind) != kind:
+                item.add_marker(pytest.mark.skip(reason=f"needs a {mark.kwargs.get('only', 'real or stand-in')} GPU"))
 
 
 @pytest.fixture(autouse=True)

@@ -7,4 +7,6 @@ from transformers import Qwen2Model  # noqa: F401
 import verifier.inference.score_file
 import verifier.serving.app
 import verifier.training.loop  # noqa: F401
-from tests import launch  # noqa: F401
+from tests import launch, stand_in  # noqa: F401
+
+stand_in.install_if_wanted()

@@ -14,6 +14,7 @@ from tests.launch import column
 from tests.training.conftest import settings, train  # noqa: F401
 from tests.training.test_next_token import check_gradients, write_cases
 from verifier import Client, Scorer, Trainer
+from verifier.runtime import hardware
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.gpu
 def on_gpus(name, **flags):
     """Ranks talk over NCCL. It refuses two on one GPU of one host, so those that must share pose as two hosts."""
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]):
+    if hardware.gpu_count() >= int(os.environ["WORLD_SIZE"]):
         os.environ["LOCAL_RANK"] = os.environ["RANK"]
     else:
         os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank-{os.environ['RANK']}", NCCL_IB_DISABLE="1")
@@ -35,11 +36,12 @@ def test_a_run_resumed_on_two_ranks_follows_one_ranks_curve(train, settings, tmp
     unbroken = train(output_dir=tmp_path / "unbroken", **changes)
     run = train(num_steps=2, **changes)
     layout = {"sharding": sharding, "context_parallel": split}
-    assert "2 x cuda" in launch.Forked(2, on_gpus, "train", **settings | changes | layout).succeed()
+    assert f"2 x {hardware.GPU_TYPE}" in launch.Forked(2, on_gpus, "train", **settings | changes | layout).succeed()
     for name in ("train/loss", "train/norm", "val/loss"):
         assert column(run, name) == pytest.approx(column(unbroken, name), rel=0.05)
 
 
+@pytest.mark.gpu(only="real")
 @pytest.mark.parametrize("lean", [False, True])
 def test_the_memory_model_is_within_15_percent_of_what_a_long_trace_allocates(tmp_path, lean):
     shape = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "head_dim": 128}

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModel
 
-from verifier.models.attention.gpu import has_flash_kernel, varlen_attention
+from verifier.models.attention.gpu import varlen_attention
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.runtime.hardware import has_flash_kernel
 from verifier.training.step.recompute import unwrapped_name
 
 
@@ -42,7 +43,10 @@ class Baseline:
     """It shares the weights and the optimiser of `like`, so that a GPU holds them once."""
 
     def __init__(self, folder: Path, like: ValueModel, optimizer: Any = None, checkpointing: bool = False) -> None:
-        self.backbone, self.device = AutoModel.from_pretrained(folder, dtype=torch.float32), like.model.device
+        self.backbone, self.device = (
+            AutoModel.from_pretrained(folder, dtype=torch.float32, use_kernels=False),
+            like.model.device,
+        )
         self.backbone.load_state_dict(
             {unwrapped_name(name): x for name, x in like.model.state_dict(keep_vars=True).items()}, assign=True
         )

@@ -18,6 +18,7 @@ from bench.races import Track
 from bench.workloads import VOCABULARY, rl_rows
 from verifier import Client, Scorer
 from verifier.runtime.console import show_table
+from verifier.runtime.hardware import is_gpu
 
 
 def race_search(folder: Path, block: int, track: Track) -> None:
@@ -48,7 +49,9 @@ def race_search(folder: Path, block: int, track: Track) -> None:
 def race_reward_model(backbone: Path, completion: int, track: Track) -> None:
     """A stock sequence classifier on RL groups of 16, here and in transformers' own sorted, padded batches."""
     folder = backbone.with_name("reward_model")
-    stock = AutoModelForSequenceClassification.from_pretrained(backbone, num_labels=1, pad_token_id=VOCABULARY - 1)
+    stock = AutoModelForSequenceClassification.from_pretrained(
+        backbone, num_labels=1, pad_token_id=VOCABULARY - 1, use_kernels=False
+    )
     stock.save_pretrained(folder)
     stock.to(track.device, torch.bfloat16 if track.precision == "bf16" else torch.float32)
     scorer, rows = (
@@ -63,7 +66,7 @@ def race_reward_model(backbone: Path, completion: int, track: Track) -> None:
         ids = {i: torch.tensor(prompts[i] + completions[i]) for i in range(64 * number, 64 * number + 64)}
         order, values = sorted(ids, key=lambda i: -len(ids[i])), dict[int, float]()
         while order:
-            count = max(1, (65536 if track.device.type == "cuda" else 4096) // len(ids[order[0]]))
+            count = max(1, (65536 if is_gpu(track.device) else 4096) // len(ids[order[0]]))
             members, order = order[:count], order[count:]
             batch = torch.nn.utils.rnn.pad_sequence([ids[i] for i in members], True, VOCABULARY - 1).to(track.device)
             values.update(

@@ -15,6 +15,7 @@ from verifier.models.backbone import Attention
 from verifier.models.exactness import check_attention_kernel
 from verifier.models.tree import Tree
 from verifier.runtime.console import log
+from verifier.runtime.hardware import is_gpu
 
 LAYER = Attention(heads=12, kv_heads=2, dim=128)
 
@@ -23,7 +24,7 @@ def time_kernel(name: str, device: torch.device, shrink: int) -> None:
     """On a CPU, auto is the CPU's path, and the others are refused."""
     attend: Callable[..., torch.Tensor] = blockwise_attention
     dtype = torch.float32
-    if device.type == "cuda" or name != "auto":
+    if is_gpu(device) or name != "auto":
         attend, dtype = KERNELS[name], torch.bfloat16
         KERNELS[name].require(LAYER, 0.0, device, dtype)
         check_attention_kernel(KERNELS[name], LAYER, device)

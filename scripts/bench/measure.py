@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from verifier.runtime.console import show_table
+from verifier.runtime.hardware import gpu_api, is_gpu
 
 Contender = Callable[[int], Any]
 
@@ -45,14 +46,14 @@ def race(
 def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
     began = time.perf_counter()
     result = work()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
+    if is_gpu(device):
+        gpu_api().synchronize()
     return result, time.perf_counter() - began
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second in the fastest of several large matrix products."""
-    size = 8192 if device.type == "cuda" else 2048
+    size = 8192 if is_gpu(device) else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     return 2 * size**3 / min(timed(lambda: matrix @ matrix, device)[1] for _ in range(20))
 
@@ -64,11 +65,11 @@ def _spread(ratios: Sequence[float] | np.ndarray) -> str:
 @contextmanager
 def watch_memory(device: torch.device) -> Iterator[list[int]]:
     """Yields a list that ends up with samples of the bytes in use, from the start of the block on."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        samples = [torch.cuda.memory_allocated()]
+    if is_gpu(device):
+        gpu_api().reset_peak_memory_stats()
+        samples = [gpu_api().memory_allocated()]
         yield samples
-        samples.append(torch.cuda.max_memory_allocated())
+        samples.append(gpu_api().max_memory_allocated())
         return
     samples, done = [_heap_in_use()], threading.Event()
 

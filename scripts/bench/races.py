@@ -22,6 +22,7 @@ from verifier.models.io.storage import load_model
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Outcome
 from verifier.runtime.console import log
+from verifier.runtime.hardware import gpu_api, is_gpu
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
 from verifier.training.step.model_setup import load_trainable
@@ -67,7 +68,7 @@ def race_training(
     _race_steps(f"Training: {title}", folder, *start(config), batches, track, alone_only)
     for compiled in (False, True) if track.with_defaults else ():
         gc.collect()
-        torch.cuda.empty_cache()  # The defaults go by what is free.
+        gpu_api().empty_cache()  # The defaults go by what is free.
         own = replace(
             config, gradient_checkpointing=True, activation_gib=None, micro_batch_tokens=None, compile=compiled
         )
@@ -108,7 +109,7 @@ def _race_steps(
     }
     if alone_only:
         contenders = {name: contenders[name] for name in ("prefix tree", "each roll-out alone")}
-    elif track.device.type == "cuda":  # A mask rules out the flash kernel, so nobody trains long sequences with one.
+    elif is_gpu(track.device):  # A mask rules out the flash kernel, so nobody trains long sequences with one.
         del contenders["padded, 8 a batch, with a mask"]
     seconds = race(title, contenders, track.rounds, track.device, track.tolerance)
     _report_rate(trainer.model, batches[1:], seconds, track.device)

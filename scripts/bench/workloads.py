@@ -12,6 +12,7 @@ from verifier.data.batching.token_table import open_token_table
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.runtime.hardware import choose_device
 
 Row = dict[str, list[Any]]
 VOCABULARY = 1000
@@ -39,7 +40,7 @@ QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 64, "linear_key_head_dim": 
 def save_backbone(folder: Path, shape: dict[str, Any], vocabulary: int = VOCABULARY) -> Path:
     torch.manual_seed(0)
     config = AutoConfig.for_model(**{"model_type": "qwen2"} | shape, vocab_size=vocabulary, tie_word_embeddings=True)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # where drawing the weights is quick
+    with choose_device():  # where drawing the weights is quick
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 

@@ -174,7 +174,7 @@ def test_importing_the_package_loads_no_torch():
 @pytest.mark.gpu
 def test_a_gpu_gives_the_cpus_values(value_model):
     prompts, completions, _ = zip(*makers.triples(makers.token_rows(0, 6, longest=200)), strict=True)
-    cpu, gpu = (Scorer.from_pretrained(value_model, device=d).score(prompts, completions) for d in ("cpu", "cuda"))
+    cpu, gpu = (Scorer.from_pretrained(value_model, device=d).score(prompts, completions) for d in ("cpu", None))
     assert gpu == pytest.approx(cpu, abs=0.02)
 
 

@@ -22,6 +22,7 @@ from verifier.models.delta_net import reference_kernel
 from verifier.models.exactness import check_attention_kernel, check_delta_kernel
 from verifier.models.tree import Tree
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.hardware import choose_device
 
 CPU = torch.device("cpu")
 FLASH_ATTN = KERNELS["flash-attn"]
@@ -140,10 +141,11 @@ def test_the_start_up_comparison_catches_a_kernel_that_aligns_top_left(install_f
         check_attention_kernel(FLASH_ATTN, Attention(4, 2, 8), CPU)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.gpu(only="real") if x == "flex" else pytest.mark.gpu) for x in KERNELS]
+)
 def test_the_gpu_kernels_equal_the_reference(name):
-    device = torch.device("cuda")
+    device = choose_device()
     try:
         KERNELS[name].require(Attention(4, 2, 16, window=7), 0, device, torch.bfloat16)
     except UserError as refusal:
@@ -153,12 +155,12 @@ def test_the_gpu_kernels_equal_the_reference(name):
         assert window_and_sinks_error(KERNELS[name], tree, 7 if seed > 7 else None, False, torch.bfloat16) < 2e-2
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(only="real")
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_dropout_on_a_gpu_is_unbiased_and_the_backward_pass_drops_the_same_weights(with_sinks):
-    tree = random_tree(4, torch.device("cuda"))[0]
-    q, k, v = torch.rand(3, 1, 4, len(tree), 16, device="cuda", dtype=torch.bfloat16)
-    sinks = torch.zeros(4, device="cuda") if with_sinks else None
+    tree = random_tree(4, choose_device())[0]
+    q, k, v = torch.rand(3, 1, 4, len(tree), 16, device=tree.device, dtype=torch.bfloat16)
+    sinks = torch.zeros(4, device=tree.device) if with_sinks else None
     plain, out = (varlen_attention(q, k, v.requires_grad_(), tree, 0.3, p, None, sinks).float() for p in (0.0, 0.5))
     assert (out - plain).abs().max() > 0.1
     assert out.mean().item() == pytest.approx(plain.mean().item(), rel=0.05)
@@ -204,18 +206,18 @@ def test_pytorchs_operators_accept_a_window_and_sinks():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("window", "sinks"), [(7, False), (7, True), (None, True)])
 def test_windows_and_sinks_on_a_gpu_equal_the_reference(window, sinks):
-    tree = random_tree(4, torch.device("cuda"))[0]
+    tree = random_tree(4, choose_device())[0]
     assert window_and_sinks_error(varlen_attention, tree, window, sinks, torch.bfloat16) < 2e-2
 
 
 def test_the_start_up_comparison_catches_a_delta_kernel_that_drops_its_states_gradient():
     def careless(*args, initial_state, **kwargs):
-        return reference_kernel()(
+        return reference_kernel(
             *args, initial_state=None if initial_state is None else initial_state.detach(), **kwargs
         )
 
     net = types.SimpleNamespace(num_v_heads=2, head_k_dim=32, head_v_dim=16)
-    check_delta_kernel(net, reference_kernel(), CPU)
+    check_delta_kernel(net, reference_kernel, CPU)
     with pytest.raises(RunError, match="delta rule kernel is off"):
         check_delta_kernel(net, careless, CPU)
 
@@ -225,7 +227,7 @@ def test_a_delta_kernel_with_no_backward_pass_may_score_and_is_refused_for_train
         raise RuntimeError("this Triton gives wrong gradients")
 
     def forward_only(*args, **kwargs):
-        out, state = reference_kernel()(*args, **kwargs)
+        out, state = reference_kernel(*args, **kwargs)
         if out.requires_grad:
             out.register_hook(fail)
         return out, state

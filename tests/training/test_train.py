@@ -139,10 +139,13 @@ def test_compiling_keeps_the_curve_and_does_not_recur_for_new_lengths(train, tmp
     assert column(compiled, "train/loss") == pytest.approx(column(plain, "train/loss"), rel=1e-4)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("compiled", "plan"),
-    [(False, RecomputePlan(0, 1)), (True, RecomputePlan(0, 1)), (False, RecomputePlan(0, 0, True, True))],
+    [
+        pytest.param(False, RecomputePlan(0, 1), marks=pytest.mark.gpu),
+        pytest.param(True, RecomputePlan(0, 1), marks=pytest.mark.gpu(only="real")),
+        pytest.param(False, RecomputePlan(0, 0, True, True), marks=pytest.mark.gpu),
+    ],
 )
 def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled, plan):
     exact = train(precision="fp32")

@@ -1,5 +1,6 @@
 """Token sequences to scores, in prefix trees of a bounded size."""
 
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +28,11 @@ from verifier.models.value_model import ValueModel
 from verifier.models.values import log_odds, tempered
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.hardware import is_gpu
 from verifier.runtime.ranks import Ranks
+
+_KEYS_A_TOKEN = 32
+"""A GPU's kernel is given each sequence's keys in full. A pass may have this many for each token of its budget."""
 
 
 class Engine:
@@ -44,7 +49,8 @@ class Engine:
         """`weights` is the fingerprint of the `folder` that the model was loaded from, if there is one."""
         self.model, self.device, self.temperature, self.weights = model, device, temperature, weights
         self.folder = folder
-        self.micro_batch_tokens = micro_batch_tokens or (65536 if device.type == "cuda" else 4096)
+        self.micro_batch_tokens = micro_batch_tokens or (65536 if is_gpu(device) else 4096)
+        self._max_keys = _KEYS_A_TOKEN * self.micro_batch_tokens if is_gpu(device) else math.inf
         self.cache = (
             PrefixCache(model, device, int(cache_gib * 2**30)) if cache_gib and model.backbone.cache_shape else None
         )
@@ -54,7 +60,7 @@ class Engine:
     def run(self, items: Sequence[Example | None], token_values: bool = False) -> list[Score | None]:
         present = [item for item in items if item]
         scores: dict[int, Score] = {}
-        for members in micro_batches([item.ids for item in present], self.micro_batch_tokens):
+        for members in micro_batches([item.ids for item in present], self.micro_batch_tokens, self._max_keys):
             # One pass at a time keeps memory within the budget.
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if os.getpid() != self._loaded_in:
@@ -97,14 +103,6 @@ class Engine:
         if not logits.isfinite().all():
             raise RunError("the model gave a non-finite value; --precision fp32 may help")
         return _as_scores(items, wanted, tempered(logits, self.temperature), token_values)
-
-
-def default_device() -> torch.device:
-    """Under a launcher, this rank's own GPU, which the caller may not have selected yet."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    return torch.device("cuda", index % torch.cuda.device_count())
 
 
 def load_engine(
@@ -154,22 +152,24 @@ def for_inference(
     return model.freeze().to(device)
 
 
-def micro_batches(sequences: Sequence[np.ndarray], budget: int) -> Iterator[list[int]]:
+def micro_batches(sequences: Sequence[np.ndarray], budget: int, max_keys: float = math.inf) -> Iterator[list[int]]:
     """Indices of sequences whose tree has at most `budget` tokens, or of one that is longer by itself."""
     order = prefix_order(sequences)
     while order:
-        count, _ = first_micro_batch((sequences[i] for i in order), budget)
+        count, _ = first_micro_batch((sequences[i] for i in order), budget, max_keys)
         yield order[:count]
         del order[:count]
 
 
-def first_micro_batch(sequences: Iterable[np.ndarray], budget: int) -> tuple[int, int]:
+def first_micro_batch(sequences: Iterable[np.ndarray], budget: int, max_keys: float = math.inf) -> tuple[int, int]:
     """How many of the leading sequences make one micro-batch, and at most how many tokens their tree has."""
-    count, size, previous = 0, 0, np.empty(0, np.int64)
+    count, size, keys, previous = 0, 0, 0, np.empty(0, np.int64)
     for sequence in sequences:
         shared = common_prefix(previous, sequence)
+        keys += len(sequence) - (shared if shared == len(previous) else 0)
+        full = size + len(sequence) - shared > budget or keys > max_keys
         # From half full on, a batch ends where little is shared, so that it need not end inside a group.
-        if count and (size + len(sequence) - shared > budget or (size > budget / 2 and shared < len(sequence) / 4)):
+        if count and (full or (size > budget / 2 and shared < len(sequence) / 4)):
             break
         count, size, previous = count + 1, size + len(sequence) - shared, sequence
     return count, size

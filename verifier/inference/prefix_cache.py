@@ -1,7 +1,6 @@
 """Keys, values and logits of sequences already scored, so that extending or forking one costs only its new tokens."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from verifier.data.batching.packing import Packed, common_prefix
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
+from verifier.runtime.hardware import upload
 
 _NODE_OVERHEAD = 1024  # bytes of Python objects
 
@@ -71,11 +71,10 @@ class PrefixCache:
         active[unknown] = True
 
         if len(unknown):
-            cache = _TreeCache(keys_values, torch.from_numpy(np.flatnonzero(active)).to(self._device))
+            cache = _TreeCache(keys_values, upload(np.flatnonzero(active), self._device))
             tree = Tree(packed.tokens, packed.positions, packed.ends, self._device, active, cache)
             logits[unknown] = self._model(tree, unknown).cpu().numpy()
-        for path in packed.paths:
-            self._remember(packed.tokens[path], path, keys_values, logits)
+        self._remember(packed, keys_values, logits)
         return torch.from_numpy(logits[read])
 
     def clear(self) -> None:
@@ -95,31 +94,46 @@ class PrefixCache:
         return steps
 
     def _recall(self, packed: Packed, keys_values: Tensor, logits: np.ndarray) -> np.ndarray:
-        known = np.zeros(len(packed.tokens), bool)
+        known, places, parts = np.zeros(len(packed.tokens), bool), [], []
         for path in packed.paths:
             for node, span in self._walk(packed.tokens[path]):
                 if len(new := np.flatnonzero(~known[path[span]])):
-                    own, where = slice(int(new[0]), int(new[-1]) + 1), path[span][new]
-                    keys_values.index_copy_(2, torch.from_numpy(where).to(self._device), node.keys_values[:, :, own])
-                    logits[where], known[where] = node.logits[own], True
+                    in_node, in_tree = slice(int(new[0]), int(new[-1]) + 1), path[span][new]
+                    logits[in_tree], known[in_tree] = node.logits[in_node], True
+                    places.append(in_tree)
+                    parts.append(node.keys_values[:, :, in_node])
+        if parts:
+            keys_values.index_copy_(2, upload(np.concatenate(places), self._device), torch.cat(parts, 2))
         return known
 
-    def _remember(self, ids: np.ndarray, path: np.ndarray, keys_values: Tensor, logits: np.ndarray) -> None:
-        steps = self._walk(ids)
+    def _remember(self, packed: Packed, keys_values: Tensor, logits: np.ndarray) -> None:
+        depth_first = sorted(packed.paths, key=lambda path: path[-1])
+        leaves = [self._insert(packed.tokens[path], path, keys_values, logits) for path in depth_first]
+        while self.size > self._capacity:
+            self._forget_oldest()
+        # Those that stay get memory of their own, so that forgetting one frees it.
+        if kept := [leaf for leaf in leaves if leaf and leaf in self._by_age]:
+            joined = torch.cat([leaf.keys_values for leaf in kept], 2)
+            copies = torch.ops.aten.split_with_sizes_copy(joined, [len(leaf.tokens) for leaf in kept], 2)
+            for leaf, copy in zip(kept, copies, strict=True):
+                leaf.keys_values = copy
+
+    def _insert(self, ids: np.ndarray, path: np.ndarray, keys_values: Tensor, logits: np.ndarray) -> _Node | None:
+        """The new leaf, if there is one. With paths in depth-first order, its tokens stand together in the tree."""
+        steps, leaf = self._walk(ids), None
         for node, span in steps:
             node.logits[: span.stop - span.start] = logits[path[span]]
-        nodes: Sequence[_Node] = [node for node, _ in steps]
+        nodes = [node for node, _ in steps]
         parent, span = steps[-1] if steps else (self._root, slice(0, 0))
         if len(rest := path[span.stop :]):
-            branch = span.stop - span.start, int(ids[span.stop])
-            own = keys_values.index_select(2, torch.from_numpy(rest).to(self._device))
-            leaf = parent.children[branch] = _Node(ids[span.stop :].copy(), own, logits[rest], parent, branch)
-            nodes, self.size = [*nodes, leaf], self.size + leaf.size
+            branch, view = (span.stop - span.start, int(ids[span.stop])), keys_values[:, :, rest[0] : rest[-1] + 1]
+            leaf = parent.children[branch] = _Node(ids[span.stop :].copy(), view, logits[rest], parent, branch)
+            nodes.append(leaf)
+            self.size += leaf.size
         for node in reversed(nodes):  # A parent is then younger than its children, so the oldest is a leaf.
             self._by_age[node] = None
             self._by_age.move_to_end(node)
-        while self.size > self._capacity:
-            self._forget_oldest()
+        return leaf
 
     def _forget_oldest(self) -> None:
         leaf, _ = self._by_age.popitem(last=False)

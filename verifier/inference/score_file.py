@@ -25,11 +25,12 @@ from verifier.inference.engine import Engine, load_on_every_rank
 from verifier.models.io.trained_prompts import read_trained_prompts
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
+from verifier.runtime.hardware import is_gpu
 from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
 
 _CHUNK_ROLL_OUTS = 512
-_CHUNK_SIZE = {"cpu": 1 << 15, "cuda": 1 << 20}  # characters or ids: seconds to a minute of work
+_CPU_CHUNK, _GPU_CHUNK = 1 << 15, 1 << 20  # characters or ids: seconds to a minute of work
 
 
 class InputRow(NamedTuple):
@@ -58,7 +59,7 @@ class ScoringJob:
                 continue
             chunk.append(InputRow(place, row, group))
             count, size = count + max(1, len(group.completions)), size + group.size
-            if count >= _CHUNK_ROLL_OUTS or size >= _CHUNK_SIZE[self.engine.device.type]:
+            if count >= _CHUNK_ROLL_OUTS or size >= (_GPU_CHUNK if is_gpu(self.engine.device) else _CPU_CHUNK):
                 yield chunk
                 chunk, count, size = [], 0, 0
         if chunk:

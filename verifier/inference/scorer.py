@@ -14,9 +14,10 @@ from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score, Scoring
 from verifier.inference.config import Overlong, Precision, ScorerConfig
 from verifier.inference.encoder import Encoder
-from verifier.inference.engine import Engine, default_device, load_engine
+from verifier.inference.engine import Engine, load_engine
 from verifier.models.attention.kernel_names import KernelName
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import choose_device
 
 
 class Scorer(Scoring):
@@ -68,7 +69,7 @@ class Scorer(Scoring):
             chat_template=str(chat_template) if chat_template else None,
             **given,
         )
-        return cls(*load_engine(path, config, torch.device(device or default_device()), cache_gib))
+        return cls(*load_engine(path, config, choose_device(device), cache_gib))
 
     def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
         if warning := self._encoder.warning(extras):

@@ -1,25 +1,27 @@
 """Gated DeltaNet (Qwen3.5, Qwen3-Next) on a prefix tree.
 
-The convolution reads each token's predecessors along its own path. The recurrence runs on each unforked chain of
-tokens, from the final state of the chain that it hangs from, and autograd sums the children's gradients of that state.
+The convolution reads each token's predecessors along its own path. The recurrence makes one kernel call for each
+level of the tree. A run of tokens starts from its parent's final state, and autograd sums that state's gradients.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from verifier.models.gather import gather
 from verifier.models.split import Heads
-from verifier.models.tree import Tree
+from verifier.models.tree import CHUNK, Tree
 from verifier.runtime.console import log
+from verifier.runtime.hardware import is_gpu
 
 Kernel = Callable[..., tuple[Tensor, Tensor]]
 
@@ -58,7 +60,7 @@ class TreeDeltaNet(nn.Module):
         q, k = (heads.grouped(convolved(*part, self.head_k_dim, heads.keys), rank) for part in of_keys)
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
         decay, beta = (split.to_heads(x, heads.queries) for x in (decay, beta))
-        kernel = (v.is_cuda and v.dtype == torch.bfloat16 and fla_kernel()) or reference_kernel()
+        kernel = (is_gpu(v.device) and v.dtype == torch.bfloat16 and fla_kernel()) or reference_kernel
         return split.to_tokens(delta_rule(q, k, v, decay, beta, tree, kernel), heads.queries)
 
     def _project(self: Any, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -82,39 +84,75 @@ def _convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, tree: Tree, kernel: Kernel) -> Tensor:
-    """All are [tokens, heads, ...]."""
-    lengths = [chain.stop - chain.start for chain in tree.chains]
-    outputs, states = [], list[Tensor]()
+    """All are [tokens, heads, ...]. `kernel` takes the arguments of flash-linear-attention's."""
+    levels, inputs, outputs = tree.recurrence
+    sizes = [int(level.bounds_on_cpu[-1]) for level in levels]
+    by_level = (gather(x, inputs)[None].split(sizes, 1) for x in (q, k, v, decay, beta))
+    results, states = [], torch.empty(0)
     with torch.autocast(q.device.type, enabled=False):  # The state stays in fp32.
-        for chain, *qkv, g, b in zip(
-            tree.chains, *(x[None].split(lengths, 1) for x in (q, k, v, decay, beta)), strict=True
-        ):
-            start = None if chain.parent is None else states[chain.parent]
-            out, state = kernel(
-                *qkv, g=g, beta=b, initial_state=start, output_final_state=True, use_qk_l2norm_in_kernel=True
+        for level, *qkv, g, b in zip(levels, *by_level, strict=True):
+            out, states = kernel(
+                *qkv,
+                g=g,
+                beta=b,
+                initial_state=None if level.parents is None else states.index_select(0, level.parents),
+                cu_seqlens=level.bounds,
+                cu_seqlens_cpu=level.bounds_on_cpu,
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=True,
             )
-            outputs.append(out[0])
-            states.append(state)
-    return torch.cat(outputs)
+            results.append(out[0])
+    return torch.cat(results).index_select(0, outputs)
 
 
-@cache
-def reference_kernel() -> Kernel:
-    """transformers' own in plain torch, without the wrapper that would swap it for another."""
+def reference_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor,
+    cu_seqlens_cpu: Tensor,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """transformers' own, in plain torch. It takes padded batches, and a token of zeros leaves the state as it is."""
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-    return inspect.unwrap(torch_chunk_gated_delta_rule)
+    kernel, total = inspect.unwrap(torch_chunk_gated_delta_rule), q.shape[1]  # The wrapper would swap it for another.
+    operands = [torch.cat([x[0], torch.zeros_like(x[0, :1])]) for x in (q, k, v, g, beta)]
+    out, states = torch.zeros_like(operands[2]), []
+    for runs, longest in _padded_batches(cu_seqlens_cpu.diff().numpy()):
+        index = cu_seqlens[:-1][runs, None] + torch.arange(longest, device=q.device)
+        index = index.where(index < cu_seqlens[1:][runs, None], total).flatten()
+        *qkv, decay, strength = (x.index_select(0, index).unflatten(0, (-1, longest)) for x in operands)
+        start = None if initial_state is None else initial_state[runs]
+        padded, state = kernel(*qkv, g=decay, beta=strength, initial_state=start, **options)
+        out = out.index_copy(0, index, padded.flatten(0, 1))
+        states.append(state)
+    return out[None, :total], torch.cat(states)
+
+
+def _padded_batches(lengths: np.ndarray) -> Iterator[tuple[slice, int]]:
+    """Of runs that come longest first: as many together as padding at most doubles, and the length that they get."""
+    chunks, start = -(-lengths // CHUNK), 0
+    while start < len(lengths):
+        needed = np.cumsum(chunks[start:])
+        count = int((chunks[start] * np.arange(1, len(needed) + 1) <= 2 * needed).sum())
+        yield slice(start, start + count), int(lengths[start])
+        start += count
 
 
 @contextmanager
 def torch_kernels(model: nn.Module) -> Iterator[None]:
     """The model's own delta nets run in plain torch here. transformers 5.17 would hand CPU tensors to GPU kernels."""
-    source = sys.modules[type(model).__module__]
-    with ExitStack() as stack:
-        for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
-            if kernel := getattr(source, name, None):
-                stack.enter_context(patch.object(source, name, inspect.unwrap(kernel)))
+    source = vars(sys.modules[type(model).__module__])
+    wrapped = {name: source[name] for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn") if source.get(name)}
+    source.update({name: inspect.unwrap(kernel) for name, kernel in wrapped.items()})
+    try:
         yield
+    finally:
+        source.update(wrapped)
 
 
 @cache

@@ -95,7 +95,7 @@ def check_delta_kernel(net: TreeDeltaNet, kernel: Kernel, device: torch.device, 
         return lambda q, k, v, a, b: delta_rule(q, k, v, -a.float().sigmoid() / 50, b.sigmoid(), tree, kernel)
 
     advice = "Upgrade flash-linear-attention and Triton (to 3.7.1 or later on Hopper), or remove the former"
-    _compare("delta rule", advice, through(kernel), through(reference_kernel()), shapes, device, backward)
+    _compare("delta rule", advice, through(kernel), through(reference_kernel), shapes, device, backward)
 
 
 @torch.inference_mode(False)  # A caller may load a model inside that mode.

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from verifier.models.split import Split
+from verifier.runtime.hardware import upload
 from verifier.runtime.ranks import ALONE, ContextGroup
 
 TILE = 128
 """Neighbouring segments that fit in this many tokens share one masked call, as a call has a fixed cost."""
+CHUNK = 64
+"""The delta rule's kernels work on this many tokens at a time."""
+_NO_TOKENS = np.empty(0, np.int64)
 
 
 class KVCache(Protocol):
@@ -58,6 +62,23 @@ class Chain(NamedTuple):
     """The chain whose last token comes before it."""
 
 
+class Level(NamedTuple):
+    """Runs of tokens that a recurrence does in one call, longest first. Each goes on from one in the level before."""
+
+    bounds: Tensor
+    bounds_on_cpu: Tensor
+    """Where each run starts among the level's tokens, and where the last one stops."""
+    parents: Tensor | None
+
+
+class Recurrence(NamedTuple):
+    levels: list[Level]
+    inputs: Tensor
+    """The tokens of all levels, end to end."""
+    outputs: Tensor
+    """For each token, a place that it has among those."""
+
+
 class Tree:
     """Tokens in depth-first order. Token j's subtree is [j, ends[j]), so i attends to j if j <= i < ends[j].
 
@@ -86,11 +107,7 @@ class Tree:
         return len(self.tokens)
 
     def to_device(self, array: np.ndarray | Tensor) -> Tensor:
-        tensor = torch.as_tensor(array)
-        if self.device.type != "cuda":
-            return tensor.to(self.device)  # On MPS a non-blocking copy may read the array after it is freed.
-        # From pinned memory the copy does not wait for the kernels that are already queued.
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+        return upload(array, self.device)
 
     def narrowed(self, queries: np.ndarray) -> "Tree":
         """The same keys, with only these tokens active."""
@@ -176,6 +193,35 @@ class Tree:
             chains.append(Chain(start, stop, ending_at.get(int(self.positions[start]) - 1)))
             ending_at[int(self.positions[stop - 1])] = len(chains) - 1
         return chains
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        """A chain's state is handed to its children in the next level. Below a root, one that is shorter than a chunk
+        is run again before each child instead, so that roll-outs which merely begin alike add no level."""
+        forks = {chain.parent for chain in self.chains}
+        runs: list[list[tuple[np.ndarray, int]]] = []  # by level: the tokens, and the parent in the level before
+        handed_on: list[tuple[int, int, np.ndarray]] = []  # by chain: its children's level, parent and first tokens
+        for number, chain in enumerate(self.chains):
+            level, parent, before = (0, 0, _NO_TOKENS) if chain.parent is None else handed_on[chain.parent]
+            tokens = np.concatenate([before, np.arange(chain.start, chain.stop)])
+            if level and number in forks and len(tokens) < CHUNK:
+                handed_on.append((level, parent, tokens))
+                continue
+            if level == len(runs):
+                runs.append([])
+            handed_on.append((level + 1, len(runs[level]), _NO_TOKENS))
+            runs[level].append((tokens, parent))
+
+        levels, laid_out, places = list[Level](), list[np.ndarray](), _NO_TOKENS
+        for members in runs:
+            order = np.argsort([-len(tokens) for tokens, _ in members], kind="stable")
+            laid_out += [members[i][0] for i in order]
+            bounds = torch.from_numpy(np.cumsum([0, *(len(members[i][0]) for i in order)]))
+            parents = self.to_device(places[[members[i][1] for i in order]]) if levels else None
+            levels.append(Level(self.to_device(bounds), bounds, parents))
+            places = np.argsort(order)
+        inputs = np.concatenate(laid_out)
+        return Recurrence(levels, self.to_device(inputs), self.to_device(np.unique(inputs, return_index=True)[1]))
 
     def convolution_index(self, reach: int) -> tuple[Tensor, Tensor]:
         """The chains end to end, each after its `reach` predecessors; and where an unpadded convolution over that

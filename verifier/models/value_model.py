@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from verifier.models.attention.gpu import has_flash_kernel
 from verifier.models.attention.kernel_names import KernelName
 from verifier.models.attention.kernels import KERNELS
-from verifier.models.backbone import Backbone
+from verifier.models.backbone import Backbone, expert_weights
 from verifier.models.delta_net import TreeDeltaNet, fla_kernel
 from verifier.models.exactness import check_attention_kernel, check_delta_kernel
+from verifier.models.experts import autocast_experts
 from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
 from verifier.models.tree import Tree
 from verifier.runtime.allocator import keep_few_kernels
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import has_bf16, is_gpu
 
 
 class ValueModel(nn.Module):
@@ -38,6 +39,7 @@ class ValueModel(nn.Module):
         self.lm_head: nn.Linear | None = None
         """Only for the next-token loss, and only where the input embedding does not serve as the output's."""
         self._layers_name = next((name for name, part in module.named_modules() if _holds_layers(part)), None)
+        autocast_experts(module)
         if self.backbone.plain:
             self.layers[-1] = NarrowLastLayer(self.layers[-1])
         self.eval()
@@ -107,11 +109,11 @@ class ValueModel(nn.Module):
         self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
         if bf16 and device.type == "cpu":
             keep_few_kernels()
-        if attention_kernel != "auto" or device.type == "cuda":
+        if attention_kernel != "auto" or is_gpu(device):
             self._check_attention(attention_kernel, device, backward)
         self.attention_kernel = attention_kernel
         net = next((part for part in self.modules() if isinstance(part, TreeDeltaNet)), None)
-        if net and bf16 and device.type == "cuda" and (kernel := fla_kernel()):
+        if net and bf16 and is_gpu(device) and (kernel := fla_kernel()):
             check_delta_kernel(net, kernel, device, backward)
 
     def _check_attention(self, name: KernelName, device: torch.device, backward: bool) -> None:
@@ -143,9 +145,10 @@ class ValueModel(nn.Module):
 
     def freeze(self) -> Self:
         """For inference: hold the backbone's matrices in the compute dtype, which saves casting them in each pass."""
-        for module in self.model.modules() if self.backbone.shares else ():  # Others may use them outside autocast.
-            if isinstance(module, nn.Linear):
-                module.to(self.compute_dtype)
+        if self.backbone.shares:  # Others may use them outside autocast.
+            linears = [part for part in self.model.modules() if isinstance(part, nn.Linear)]
+            for weight in [*expert_weights(self.model), *nn.ModuleList(linears).parameters()]:
+                weight.data = weight.data.to(self.compute_dtype)
         return self.eval().requires_grad_(False)
 
     def _autocast(self, device: torch.device) -> torch.autocast:
@@ -186,7 +189,5 @@ def _holds_layers(module: nn.Module) -> bool:
 
 
 def _bf16_is_fast(device: torch.device, width: int) -> bool:
-    if device.type == "cuda":
-        return has_flash_kernel(device, torch.bfloat16)
-    # Emulated bf16 is many times slower than fp32, and in a narrow model the casts cost what the products gain.
-    return torch.cpu._is_avx512_bf16_supported() and width >= 512
+    """In a narrow model on a CPU, the casts cost what the products gain."""
+    return has_bf16(device) and (is_gpu(device) or width >= 512)

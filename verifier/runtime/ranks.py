@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from verifier.runtime import hardware
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.files import claim
@@ -153,12 +154,12 @@ def check_mesh(ranks: int, context_parallel: int) -> None:
 @contextmanager
 def join_ranks() -> Iterator[Ranks]:
     """Join the processes that torchrun started, if it did."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        if device.index >= torch.cuda.device_count():
-            raise UserError(f"--nproc-per-node is above this machine's {torch.cuda.device_count()} GPUs")
-        torch.cuda.set_device(device)
+    device = hardware.CPU
+    if gpus := hardware.gpu_count():
+        device = hardware.gpu(int(os.environ.get("LOCAL_RANK", "0")))
+        if device.index >= gpus:
+            raise UserError(f"--nproc-per-node is above this machine's {gpus} GPUs")
+        hardware.gpu_api().set_device(device)
     else:
         keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
@@ -167,7 +168,7 @@ def join_ranks() -> Iterator[Ranks]:
 
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+    dist.init_process_group(hardware.backend(device), store=store, rank=rank, world_size=size)
     yield Ranks(rank, size, device, _control_group())
     dist.destroy_process_group()
 

@@ -22,7 +22,7 @@ from verifier.data.example import Example
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
 from verifier.inference.base import Extras, Score
-from verifier.inference.engine import default_device, load_engine
+from verifier.inference.engine import load_engine
 from verifier.inference.scorer import adds_to_prompts
 from verifier.models.io.folders import find_model
 from verifier.rl._audit_metrics import METRICS
@@ -31,6 +31,7 @@ from verifier.rl._reward import Reward, Rewarded
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log, printable
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.hardware import choose_device, is_gpu
 from verifier.serving.audit import make_audit
 from verifier.serving.config import ServeConfig
 from verifier.serving.large_body import read_score_request
@@ -57,8 +58,8 @@ _UPLOAD_RATE = 1 << 14  # bytes a second
 class Service:
     def __init__(self, config: ServeConfig) -> None:
         self.config, self._key = config, os.environ.get("VERIFIER_API_KEY")
-        device = default_device()
-        if device.type == "cuda":
+        device = choose_device()
+        if is_gpu(device):
             config = replace(config, micro_batch_tokens=config.micro_batch_tokens or _GPU_MICRO_BATCH)
         # One thread does all of torch's work, loading too: a second would start a second team of CPU threads.
         thread = ThreadPoolExecutor(1, "engine")

@@ -19,7 +19,7 @@ from verifier.data.batching.token_table import token_table_of
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Finished, Items, Transcript, as_list, as_transcripts
 from verifier.inference.encoder import Encoder
-from verifier.inference.engine import Engine, default_device, for_inference
+from verifier.inference.engine import Engine, for_inference
 from verifier.inference.scorer import Scorer
 from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
@@ -28,6 +28,7 @@ from verifier.objectives import Objective
 from verifier.objectives.balance import AtEvenOdds
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.hardware import choose_device
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
 from verifier.training.model_folder import model_card, save_new_folder, write_model_folder
@@ -99,7 +100,7 @@ class Trainer:
 
         The learning rate is constant unless `num_steps` is given.
         """
-        device = torch.device(options.pop("device", None) or default_device())
+        device = choose_device(options.pop("device", None))
         if options.get("num_steps") is None:
             if options.get("warmup_steps"):
                 raise UserError("warmup_steps needs num_steps, without which the learning rate is constant")

@@ -11,10 +11,10 @@ from torch import Tensor
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
-from verifier.models.attention.gpu import has_flash_kernel
 from verifier.models.io.folders import weights_fingerprint
 from verifier.models.io.storage import check_has_weights, head_of, load_causal_lm
 from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.hardware import has_flash_kernel
 
 _SHORTLISTS = (128, 4096)
 """How many of a row's likeliest tokens are searched for its nucleus, before the whole vocabulary is sorted."""

@@ -12,12 +12,13 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from verifier.models.attention.cpu import blockwise_attention
-from verifier.models.attention.gpu import flash_takes, has_flash_kernel
+from verifier.models.attention.gpu import flash_takes
 from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Attention
 from verifier.models.split import Heads, Split
 from verifier.models.tree import Tree
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import has_flash_kernel
 
 TREE_ATTENTION = "prefix_tree"
 

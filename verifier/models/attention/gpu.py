@@ -4,13 +4,13 @@ These kernels align their causal mask bottom-right, so a branch sees all its anc
 Gathered keys are in the order of their path, so a kernel's window is the tree's.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from verifier.models.attention.sinks import sinks_gradient, with_sinks
+from verifier.models.gather import gather
 from verifier.models.tree import Tree
 
 # The operators behind torch.nn.attention.varlen, whose own flags for grouped heads differ between releases.
@@ -19,11 +19,6 @@ _forward, _backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._f
 
 def flash_takes(dim: int) -> bool:
     return dim % 8 == 0 and dim <= 256
-
-
-@cache
-def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def varlen_attention(
@@ -85,7 +80,7 @@ def _gathered(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> tuple[Tensor, Tens
     if varlen.query_places is not None:
         q = q.new_zeros(varlen.queries, *q.shape[1:]).index_put_((varlen.query_places,), q)
     if varlen.key_index is not None:
-        k, v = (_Gather.apply(x, varlen.key_index) for x in (k, v))
+        k, v = (gather(x, varlen.key_index) for x in (k, v))
     return q.contiguous(), k.contiguous(), v.contiguous()
 
 
@@ -94,20 +89,6 @@ def _at_active(out: Tensor, tree: Tree) -> Tensor:
     if tree.varlen.query_places is not None:
         out = out.index_select(0, tree.varlen.query_places)
     return out.transpose(0, 1)[None]
-
-
-class _Gather(torch.autograd.Function):
-    """index_select, with the gradients of a row's copies added in fp32. A prompt may have hundreds of copies."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.index, ctx.shape = index, rows.shape
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.index, grad.float()).to(grad.dtype), None
 
 
 class _WithSinks(torch.autograd.Function):

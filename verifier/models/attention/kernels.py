@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from verifier.models.attention.flex import flex_tree_attention
-from verifier.models.attention.gpu import flash_attn_2, flash_attn_4, flash_takes, has_flash_kernel, varlen_attention
+from verifier.models.attention.gpu import flash_attn_2, flash_attn_4, flash_takes, varlen_attention
 from verifier.models.backbone import Attention
 from verifier.models.tree import Tree
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import capability
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class AttentionKernel:
                 importlib.import_module(self.module).flash_attn_varlen_func  # noqa: B018
             except (ImportError, AttributeError, OSError) as error:
                 raise self.refusal(f"needs the extra value-verifier[{self.name}] ({error})") from error
-        if not has_flash_kernel(device, dtype) or torch.cuda.get_device_capability(device) < self.capability:
+        if dtype != torch.bfloat16 or capability(device) < self.capability:
             raise self.refusal(f"needs bf16 on a GPU of compute capability {self.capability[0]}.0 or more")
 
     def refusal(self, reason: str) -> UserError:

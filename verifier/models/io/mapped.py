@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +27,12 @@ def stored_dtypes() -> Iterator[None]:
 
     Asking it for bf16 would round the buffers that it computes, and any fp32 weights in the same file.
     """
-    with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _SkipUpcasts():  # A mode holds on one thread.
-        yield
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # A mode holds on one thread.
+    try:
+        with _SkipUpcasts():
+            yield
+    finally:
+        del os.environ["HF_DEACTIVATE_ASYNC_LOAD"]
 
 
 def fp32_copy(weight: Tensor) -> Tensor:
@@ -54,9 +57,13 @@ def fp32_by_layer(module: nn.Module) -> Iterator[None]:
     """`module` runs in fp32 here, with a copy of each layer only while that runs."""
     layers = [part for part in module.modules() if isinstance(part, GradientCheckpointingLayer)]
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
-    with ExitStack() as stack:
+    with ExitStack() as stack, ExitStack() as running:
         stack.enter_context(swapped([x for x in module.parameters() if x not in in_layers], fp32_copy))
         for layer in layers:
-            forward = swapped(list(layer.parameters()), fp32_copy)(layer.forward)
-            stack.enter_context(patch.object(layer, "forward", forward))
+            stack.enter_context(
+                layer.register_forward_pre_hook(
+                    lambda layer, _: running.enter_context(swapped(list(layer.parameters()), fp32_copy))
+                )
+            )
+            stack.enter_context(layer.register_forward_hook(lambda *_: running.close(), always_call=True))
         yield

@@ -30,14 +30,39 @@ from verifier.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 _EMBEDDINGS = [f"{model}.embed_tokens." for model in ("model", "model.language_model", "language_model.model")]
+_DEQUANTIZED = ("fp8", "mxfp4")
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
 def load_causal_lm(folder: Path, dtype: torch.dtype) -> Any:
     """For generating. Some families that read images have no class for text alone."""
-    config = _load_whole_config(folder)
+    config = _load_full_config(folder)
     kind = AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
-    return kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+    return _from_pretrained(kind, folder, config, dtype=dtype)
+
+
+def _from_pretrained(kind: Any, folder: Path, config: Any, **options: Any) -> Any:
+    """The same function on every machine, whatever kernels the folder asks for.
+
+    Left to itself, transformers downloads kernels for a GPU and swaps them in at each change between training and
+    evaluation, and leaves quantised weights as codes where a GPU could use them.
+    """
+    for part in (config, _text_config(config)):
+        if quantization := getattr(part, "quantization_config", None):
+            if (method := quantization.get("quant_method")) not in _DEQUANTIZED:
+                raise UserError(f"{folder} is quantised with {method}. Use the original model, or one in FP8 or MXFP4")
+            quantization["dequantize"] = True
+    capped = getattr(_text_config(config), "attn_logit_softcapping", None)  # Only the eager kernel applies that.
+    return kind.from_pretrained(
+        folder,
+        config=config,
+        use_safetensors=True,
+        trust_remote_code=False,
+        use_kernels=False,
+        attn_implementation="eager" if capped else None,
+        experts_implementation=None,
+        **options,
+    )
 
 
 def check_has_weights(folder: Path) -> None:
@@ -47,10 +72,10 @@ def check_has_weights(folder: Path) -> None:
 
 def load_config(folder: Path, layers: int | None = None) -> Any:
     """The text model's, where the checkpoint reads images too."""
-    return _text_config(_load_whole_config(folder, layers))
+    return _text_config(_load_full_config(folder, layers))
 
 
-def _load_whole_config(folder: Path, layers: int | None = None) -> Any:
+def _load_full_config(folder: Path, layers: int | None = None) -> Any:
     """With `layers`, of only that many of the lowest."""
     if not (folder / "config.json").exists():
         check_has_weights(folder)
@@ -100,12 +125,12 @@ def _text_model(module: nn.Module, config: Any) -> tuple[str, Any]:
 
 
 def head_of(folder: Path) -> Head | None:
-    return read_head(folder, _load_whole_config(folder))[0]
+    return read_head(folder, _load_full_config(folder))[0]
 
 
 def record_of(folder: Path) -> HeadRecord:
     head = head_of(folder)
-    return read_record(folder, _load_whole_config(folder), head) if head else HeadRecord("none")
+    return read_record(folder, _load_full_config(folder), head) if head else HeadRecord("none")
 
 
 def load_model(
@@ -121,10 +146,10 @@ def load_model(
     With `mapped`, the backbone's weights stay views of the file, in its dtype, for a caller that will shard them.
     """
     check_has_weights(folder)
-    config = _text_config(whole := _load_whole_config(folder, layers))
-    own, weights = read_head(folder, whole)
-    keep = own and (not new_head or (own.ours and own.kind == new_head.kind))
-    if not (head := own if keep else new_head):
+    config = _text_config(full_config := _load_full_config(folder, layers))
+    saved_head, weights = read_head(folder, full_config)
+    keep = saved_head and (not new_head or (saved_head.ours and saved_head.kind == new_head.kind))
+    if not (head := saved_head if keep else new_head):
         raise UserError(f"{folder} has no trained value head, so its values would be noise. Train it first.")
     if not head.ours and head.labels > 2:
         raise UserError(f"{folder} has a head with {head.labels} labels, and nothing says which of them is success")
@@ -135,16 +160,14 @@ def load_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # It would report the head's weights as unexpected.
     try:
-        with stored_dtypes() if mapped and not getattr(whole, "quantization_config", None) else nullcontext():
-            module, report = _backbone_class(whole).from_pretrained(
+        with stored_dtypes() if mapped and not getattr(full_config, "quantization_config", None) else nullcontext():
+            module, report = _from_pretrained(
+                _backbone_class(full_config),
                 folder,
-                config=whole,
+                full_config,
                 dtype=torch.float32,
-                use_safetensors=True,
-                # Only the eager kernel applies a cap on the logits.
-                attn_implementation="eager" if getattr(config, "attn_logit_softcapping", None) else None,
                 output_loading_info=True,
-                key_mapping={r"^model\.": ""} if own and own.kind == "mlp" else None,
+                key_mapping={r"^model\.": ""} if saved_head and saved_head.kind == "mlp" else None,
             )
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -154,8 +177,8 @@ def load_model(
     used = {f"{prefix}.{name}".lstrip(".") for name in text.state_dict()}
     if missing := used.intersection(report["missing_keys"]):
         raise UserError(f"{folder} lacks weights, such as {min(missing)}")
-    if config is not whole:
-        log.info("%s also reads images or sound: using its text model alone", whole.model_type)
+    if config is not full_config:
+        log.info("%s also reads images or sound: using its text model alone", full_config.model_type)
     for tensor in [x for x in text.buffers() if x.dtype in HALVES] if mapped else text.parameters():
         tensor.data = fp32_copy(tensor.data)
     with fp32_by_layer(text) if mapped else nullcontext():
@@ -164,7 +187,7 @@ def load_model(
     model = ValueModel(text, backbone, head)
     if keep:
         model.score.load_state_dict(weights)
-        model.record = read_record(folder, whole, head)
+        model.record = read_record(folder, full_config, head)
     return model
 
 
@@ -181,9 +204,11 @@ def load_shapes(
 ) -> ValueModel:
     """The model on the meta device, from its config alone."""
     with torch.device("meta"):
-        config = _text_config(whole := _load_whole_config(folder, layers))
+        config = _text_config(full_config := _load_full_config(folder, layers))
         model = ValueModel(
-            _text_model(_backbone_class(whole)(whole), config)[1].float(), Backbone.of(config, max_length), head
+            _text_model(_backbone_class(full_config)(full_config), config)[1].float(),
+            Backbone.of(config, max_length),
+            head,
         )
         say_if_unshared(model.backbone)
         if with_lm_head and not getattr(config, "tie_word_embeddings", False):

@@ -5,12 +5,12 @@ import os
 
 import torch
 
-from verifier.inference.engine import default_device
 from verifier.models.backbone import position_limit
 from verifier.models.io.storage import load_shapes
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, show_table
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import choose_device
 from verifier.runtime.ranks import Ranks, check_mesh
 from verifier.training.config import TrainConfig
 from verifier.training.planning.advice import advise
@@ -67,7 +67,7 @@ def _hardware(model: ValueModel, config: TrainConfig) -> Hardware:
     if config.dry_run_gpu_gib:
         model.compute_dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
         return Hardware(ranks, config.dry_run_gpu_gib * 2**30, flash=config.precision != "fp32")
-    model.set_precision(config.precision, device := default_device(), config.attention_kernel)
+    model.set_precision(config.precision, device := choose_device(), config.attention_kernel)
     return Hardware.of(Ranks(0, 1, device), model.compute_dtype)._replace(ranks=ranks)
 
 

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from verifier.data.batching.load_balance import Budget
-from verifier.models.attention.gpu import flash_takes, has_flash_kernel
+from verifier.models.attention.gpu import flash_takes
 from verifier.models.backbone import expert_weights
 from verifier.models.split import even_slices
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
+from verifier.runtime.hardware import free_bytes, has_flash_kernel, is_gpu
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
 from verifier.training.step.footprint import TokenBytes, WeightBytes
@@ -23,6 +24,8 @@ from verifier.training.step.recompute import CHUNKS, RecomputePlan
 _CPU_ALLOWANCE, _CPU_TOKENS = 4 << 30, 8192
 _GPU_ALLOWANCE, _GPU_TOKENS = 0.6, (4096, 65536)
 """The fraction of what the weights leave that activations may fill; and a rank's tokens in a pass, by default."""
+_GPU_KEYS = 0.3
+"""The fraction of what the weights leave that one layer's gathered keys, and their gradients, may fill."""
 _GPU_TIGHT = 0.8
 """Past this fraction of a GPU, a pass gives up some speed and some precision for memory."""
 
@@ -35,7 +38,7 @@ class Hardware(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Ranks, dtype: torch.dtype) -> Self:
-        free = min(ranks.share(torch.cuda.mem_get_info(ranks.device)[0])) if ranks.device.type == "cuda" else None
+        free = min(ranks.share(free_bytes(ranks.device))) if is_gpu(ranks.device) else None
         return cls(ranks.size, free, has_flash_kernel(ranks.device, dtype))
 
 
@@ -145,9 +148,10 @@ def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware
             kept = token.layer if token.modelled else math.inf
         fitting = allowance / (layers * (token.stream + kept) + 4 * token.layer)  # with room for forks and the head
         tokens = config.context_parallel * int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], fitting)))
-    budget = Budget(
-        config.micro_batch_tokens or tokens, config.micro_batch_size if backbone.shares else 1, model.pair_cost
-    )
+    tokens, keys = config.micro_batch_tokens or tokens, math.inf
+    if hardware.gpu_bytes is not None and token.key:
+        keys = max(tokens, _GPU_KEYS * (hardware.gpu_bytes - weights.most) / (token.key + token.key_gradient))
+    budget = Budget(tokens, config.micro_batch_size if backbone.shares else 1, model.pair_cost, keys)
     lean = _lean_plans(model)
     return Memory(budget, weights, token, layers, config.gradient_checkpointing, allowance, max(tight, allowance), lean)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -59,9 +58,11 @@ class Recomputed(nn.Module):
 
     def _chunked(self, *args: Any, **kwargs: Any) -> Any:
         mlp: Any = self.wrapped.mlp
-        forward = mlp.forward
-        with patch.object(mlp, "forward", partial(in_chunks, lambda part, _rows: forward(part))):
+        mlp.forward = partial(in_chunks, lambda part, _rows: type(mlp).forward(mlp, part))
+        try:
             return self.wrapped(*args, **kwargs)
+        finally:
+            del mlp.forward
 
 
 @torch.compiler.disable
