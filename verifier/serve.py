@@ -1,5 +1,6 @@
 """`verifier serve`."""
 
+import ipaddress
 import signal
 import socket
 import sys
@@ -7,7 +8,7 @@ import sys
 from verifier.cli import run_command
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
-from verifier.serving.config import ServeConfig
+from verifier.serving.config import ServeConfig, api_key
 
 
 def main(args: list[str] | None = None) -> None:
@@ -16,12 +17,18 @@ def main(args: list[str] | None = None) -> None:
 
 def _serve(config: ServeConfig) -> None:
     listener = _bind(config.host, config.port)  # First, so that a busy port shows before the model loads.
+    address, port = listener.getsockname()[:2]
+    if not (ipaddress.ip_address(address).is_loopback or api_key() or config.allow_unauthenticated):
+        listener.close()
+        raise UserError(
+            f"--host {config.host} is open to other machines: set VERIFIER_API_KEY, or pass --allow-unauthenticated"
+        )
 
     import uvicorn
 
     from verifier.serving.app import Service, make_app
 
-    port, service = listener.getsockname()[1], Service(config)
+    service = Service(config)
     # Idle connections outlast clients' own, so that the server never closes one under a request.
     options = uvicorn.Config(make_app(service), log_level="warning", access_log=False, timeout_keep_alive=75)
     listener.listen(options.backlog)

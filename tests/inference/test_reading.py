@@ -5,7 +5,6 @@ import random
 import shutil
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import torch
@@ -56,7 +55,6 @@ def test_turns_after_the_policys_last_reply_change_no_value_by_any_route(model, 
     prompts, completions = map(list, zip(*map(split, longer), strict=True))
     plain = [split(chat)[1] for chat in chats]
     expected = [values[-1] for values in scorer.token_values(prompts, plain)]
-    rendered = [agent.tokenizer().decode(agent.prompt_ids(prompt)) for prompt in prompts]
     ids = [[*agent.tokenizer().encode("Five.<|im_end|>"), *agent.tokenizer().encode("\n<|im_start|>user\nOK")]]
     routes = {
         "Scorer": scorer.score(prompts, completions),
@@ -77,8 +75,6 @@ def test_turns_after_the_policys_last_reply_change_no_value_by_any_route(model, 
     )
 
     five = pytest.approx([agent.value(model, messages=prompts[0])], abs=1e-5)
-    body = {"prompts": rendered[:1], "query": [rendered[0] + agent.tokenizer().decode(ids[0])]}
-    assert httpx.post(f"{url}/get_reward", json=body).json()["rewards"] == five
     for tail in ("", "<|im_end|>\n<|im_start|>assistant\n"):
         answered, with_tail = [[*agent.REPLY, *agent.ASK]], [ids[0] + agent.tokenizer().encode(tail)]
         assert VerifierReward(scorer, agent.tokenizer())(prompts[:1], answered, with_tail) == five

@@ -103,6 +103,14 @@ def test_adapters_that_are_made_anew_audit_their_share_with_one_pool_of_graders(
     assert len(multiprocessing.active_children()) <= processes + 8
 
 
+def test_each_row_is_graded_by_the_first_gold_column_that_it_has(scorer):
+    golds = {"answer": ["12", None, np.nan, "", 0], "solution": ["9", r"Three fives: \boxed{15}", "6", "1", "2"]}
+    reward, replies = VerifierReward(scorer, judge="math", audit_share=1), ["12", "15", "7", "1", "0"]
+    assert reward(["q"] * 5, [rf"\boxed{{{x}}}" for x in replies], **golds) == pytest.approx([1, 1, 0, 1, 1])
+    with pytest.raises(ValueError, match="empty or NaN"):
+        reward(["q"], ["7"], answer=[None], solution=[""])
+
+
 @pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
 def test_a_column_of_any_kind_is_cut_to_the_audited_rows(scorer, kind):
     def checking(completions, number, name, **_):

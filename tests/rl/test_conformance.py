@@ -85,7 +85,7 @@ def test_trl(lm, scorer, tmp_path, monkeypatch, kind):
     with pytest.raises(ValueError, match='scale_rewards="none"'):
         trl_advantage(lm, scorer, tmp_path, kind)
 
-    monkeypatch.setattr(adapter, "keep_audit_whole", lambda *_: None)
+    monkeypatch.setattr(adapter, "disable_reward_scaling", lambda *_: None)
     assert trl_advantage(lm, scorer, tmp_path, kind, scale_rewards="batch") > 0
 
 

@@ -1,6 +1,7 @@
 """A real server process, and the client."""
 
 import asyncio
+import base64
 import json
 import os
 import pickle
@@ -11,9 +12,10 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -25,6 +27,8 @@ from tests import agent, launch, makers
 from tests.data.test_prompt_format import CHATML
 from verifier import Client, Scorer
 from verifier.models.io.folders import weights_fingerprint
+from verifier.rl.trl import VerifierReward
+from verifier.serving import admission
 from verifier.serving.protocol import ScoreRequest
 
 GOOD = {"prompts": ["q"], "completions": ["a"]}
@@ -35,6 +39,7 @@ BAD = [
     (b'{"prompts": ["\\ud83d"], "completions": ["a"]}', 422),
     (b'{"prompts": [[NaN]], "completions": ["a"]}', 422),
     (b" " * (2**20 + 1), 413),
+    (GOOD | {"tools": [{}] * 40_000}, 413),
     ({"prompts": ["q"]}, 422),
     (GOOD | {"completions": []}, 422),
     (GOOD | {"token_value": True}, 422),
@@ -43,6 +48,11 @@ BAD = [
     (GOOD | {"completions": [[-1]]}, 422),
     (GOOD | {"completions": [[True]]}, 422),
     (GOOD | {"completions": [[]]}, 422),
+    (GOOD | {"completions": [None]}, 422),
+    (GOOD | {"completions": [[1, "a"]]}, 422),
+    (GOOD | {"completions": None}, 422),
+    (GOOD | {"prompts": [0.5]}, 422),
+    (b"[]", 422),
     (GOOD | {"prompts": [[{"role": "assistant", "content": "x"}]]}, 422),
     (GOOD | {"prompts": [[{"role": 1}]]}, 422),
     (GOOD | {"completions": ["a" * 300]}, 422),
@@ -143,7 +153,7 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(server):
 def test_a_long_list_of_the_wrong_type_is_refused_at_its_first_entry():
     body = {"prompts": [1] * 1000, "completions": [[0.5] * 1000], "finished": [None] * 1000}
     with pytest.raises(pydantic.ValidationError) as caught:
-        ScoreRequest.model_validate_json(json.dumps(body))
+        ScoreRequest.model_validate(body)
     assert caught.value.error_count() < 20
 
 
@@ -167,13 +177,18 @@ def test_the_work_of_a_client_that_has_gone_is_dropped(value_model):
     assert "answered 499" in job.output
 
 
+def serve_impatiently(**settings):
+    admission.UPLOAD_SLACK = 1.5
+    launch.command("serve", port=0, **settings)
+
+
 def test_stalled_and_trickling_uploads_time_out_and_let_the_server_stop(value_model):
-    job, url = launch.serve(model_path=value_model)
+    url = launch.url_of(job := launch.Forked(1, serve_impatiently, model_path=value_model))
     with start_upload(url, b" " * 2**22, 2**23) as stalled, start_upload(url, b"{", 1000) as trickling:
         launch.wait_until(lambda: metric(url, "verifier_queue_depth") == 2)
         os.kill(job.processes[0].pid, signal.SIGTERM)
         for _ in range(60):
-            if select.select([trickling], [], [], 0.7)[0]:
+            if select.select([trickling], [], [], 0.2)[0]:
                 break
             trickling.sendall(b" ")
         else:
@@ -213,22 +228,59 @@ def test_replicas_that_differ_are_refused_and_a_restart_on_other_weights_is_a_wa
     assert before not in after
 
 
-def test_a_server_that_names_no_weights_still_serves(server):
-    class Older(BaseHTTPRequestHandler):
-        def do_GET(self, answer=b'{"status": "ok", "limits": {}}'):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(answer)
+def test_a_server_for_other_machines_needs_a_key_or_an_opt_out(tmp_path, monkeypatch, capsys):
+    """The folder holds no model, so a server that may start stops before it listens."""
 
+    def is_refused(**settings):
+        with pytest.raises(SystemExit, match="2"):
+            launch.command("serve", model_path=tmp_path, port=0, **settings)
+        return "--allow-unauthenticated" in capsys.readouterr().err
+
+    monkeypatch.setenv("VERIFIER_API_KEY", " ")
+    assert is_refused(host="0.0.0.0") and is_refused(host="")
+    assert not is_refused(host="localhost") and not is_refused(host="0.0.0.0", allow_unauthenticated=True)
+    monkeypatch.setenv("VERIFIER_API_KEY", "secret")
+    assert not is_refused(host="0.0.0.0")
+
+
+@contextmanager
+def redirecting(target):
+    """A server that sends every request on to `target`. Yields its host and the credentials that it has seen."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.do_GET(b'{"values": [2], "probabilities": [[0, 1]], "truncated": [false]}')
+            self.rfile.read(int(self.headers["Content-Length"]))
+            seen.append(self.headers["Authorization"])
+            self.send_response(307)
+            self.send_header("Location", target)
+            self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Older) as older, warnings.catch_warnings(action="error"):
-        threading.Thread(target=older.serve_forever, daemon=True).start()
-        client = Client([f"http://127.0.0.1:{older.server_port}", server])
-        assert {client.score(["q"], ["a"]) == [2] for _ in range(40)} == {True, False}
-        older.shutdown()
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        yield f"127.0.0.1:{listener.server_port}", seen
+        listener.shutdown()
+
+
+def test_a_key_or_a_password_reaches_only_its_host_and_is_never_printed(monkeypatch):
+    def refusal(url, **options):
+        with pytest.raises((RuntimeError, ValueError)) as caught, ThreadPoolExecutor(1) as new_thread:
+            new_thread.submit(lambda: Client(url, retries=0, **options).score(["q"], ["a"])).result()
+        return "".join(traceback.format_exception(caught.value))
+
+    password = "hunter" + "2"  # A traceback shows this file's lines.
+    with redirecting("/") as (elsewhere, leaked), redirecting(f"http://{elsewhere}") as (host, seen):
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://{elsewhere}")
+        said = refusal(f"http://me:{password}@{host},http://{host}/other", api_key="key\n")
+        assert sorted(seen) == [f"Basic {base64.b64encode(b'me:hunter2').decode()}", "Bearer key"] and not leaked
+        assert host in said and password not in said
+        for login in (f"me:{password}/x", f"me:1/{password}", f"me:{password},x", f"me:1#{password}"):
+            assert password not in refusal(f"http://{login}@{host}")
+        with pytest.raises(ValueError, match="a server's URL is") as caught:
+            VerifierReward(f"htp://me:{password}@{host}")
+        assert password not in str(caught.value) and len(seen) == 2
 
 
 def test_the_key_the_queue_limit_and_draining(value_model, monkeypatch):
@@ -239,6 +291,9 @@ def test_the_key_the_queue_limit_and_draining(value_model, monkeypatch):
     assert len(Client(url).score(["q"], ["a"])) == 1
     with pytest.raises(ValueError, match="401"):
         Client(url, api_key="wrong").score(["q"], ["a"])
+    monkeypatch.delenv("VERIFIER_API_KEY")
+    assert len(Client(url.replace("//", "//:secret@")).score(["q"], ["a"])) == 1
+    assert [post(url.replace("//", f"//{login}@"), GOOD).status_code for login in ("secret:", ":wrong")] == [401] * 2
 
     def slowly():
         yield b'{"prompts": ["q"], '
@@ -291,13 +346,24 @@ def reward(url, prompt, query):
 def test_openrlhfs_route_reads_rendered_text(server, scorer):
     prompt = "<s><user>q<end>\n<assistant>"
     ended, cut = scorer.score(["q"] * 2, ["a"] * 2, finished=[True, False])
+    turns = [{"role": role, "content": x} for role, x in zip(["assistant", "user", "assistant"], "abc", strict=True)]
     for sent, query, value in [
         (prompt, prompt + "a<end>", ended),
         (prompt, prompt + "a", cut),
         ("q", prompt + "a<end>", ended),
+        (prompt, prompt + "a<end>\n<user>b<end>\n<assistant>c<end>", *scorer.score(["q"], [turns])),
     ]:
         assert reward(server, sent, query).json()["rewards"] == pytest.approx([value], abs=1e-5)
     assert "--policy-tokenizer-path" in reward(server, "<|im_start|>q", "<|im_start|>qa").text
+
+
+@pytest.mark.parametrize("turn", ["<user>x", "<user>x<end>", "<user>x<end>\n<assistant>", "<tool>x<end><end><end>"])
+def test_a_reply_that_spells_out_another_turn_hides_nothing(server, scorer, turn):
+    prompt, reply = "<s><user>q<end>\n<assistant>", f"a<end>\n{turn}"
+    as_text, hidden = scorer.score(["q"] * 2, [reply, "a<end>"], finished=False)
+    values = [reward(server, sent, prompt + reply).json()["rewards"][0] for sent in (prompt, "cut")]
+    values.append(httpx.post(f"{server}/slime", json={"prompt": prompt, "response": reply}).json())
+    assert values == pytest.approx([as_text] * 3, abs=1e-5) and abs(as_text - hidden) > 1e-3
 
 
 def test_openrlhfs_route_converts_from_the_policys_template(value_model, scorer, tmp_path):
@@ -333,13 +399,3 @@ def test_tools_and_template_options_come_over_http_for_all_or_for_each(tmp_path)
     tools, options = {"tools": agent.TOOLS}, agent.NO_THINKING
     expected = [agent.value(tmp_path, **x) for x in (tools | options, tools | options, tools, options)]
     assert for_all + for_each == pytest.approx(expected, abs=1e-5)
-
-
-def test_a_client_sends_no_field_that_it_does_not_use(server, monkeypatch):
-    """An older server refuses those that it does not know."""
-    sent, send = [], httpx.Client.send
-    monkeypatch.setattr(
-        httpx.Client, "send", lambda self, request, **x: sent.append(request) or send(self, request, **x)
-    )
-    Client(server).token_values(["q"], ["a"], tools=[None], chat_template_kwargs={})
-    assert json.loads(sent[0].content).keys() == {"prompts", "completions", "finished", "token_values"}

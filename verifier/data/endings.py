@@ -53,9 +53,11 @@ class Endings:
         After a stop token, an added token opens another's turn, which lasts up to the header of the next reply.
         Plain text after a stop token is always the policy's, so that it can hide none.
         """
-        stretches, start = [], 0
+        stretches, start, header = [], 0, -1
         while reply_header and (stop := self._turn_ends.search(stream, start)):
-            resume = _end_of(re.compile(re.escape(reply_header)), stream, stop.end(), len(stream))
+            if header < stop.end():  # Searching again at every stop would take quadratic time.
+                header = found if (found := stream.find(reply_header, stop.end())) >= 0 else len(stream)
+            resume = min(header + len(reply_header), len(stream))
             resume = _end_of(self._text_follows, stream, stop.end(1), resume)  # The opener may be a stop.
             stretches += [(stream[start : stop.end()], True), (stream[stop.end() : resume], False)]
             start = resume

@@ -58,7 +58,7 @@ def as_transcripts(
     schemas = _for_each(tools, len(prompts), _is_tools, "tools must be a list of JSON schemas")
     options = _for_each(chat_template_kwargs, len(prompts), _is_options, "chat_template_kwargs must be a dict")
     return [
-        Transcript(prompt, completion, bool(flag), tools=list(x) if x else None, template_kwargs=dict(y) if y else None)
+        Transcript(prompt, completion, bool(flag), tools=x or None, template_kwargs=dict(y) if y else None)
         for prompt, completion, flag, x, y in zip(prompts, completions, flags, schemas, options, strict=True)
     ]
 

@@ -4,16 +4,23 @@ import asyncio
 import os
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from tokenizers import Tokenizer
 
 from verifier.data.render.probes import PROBES
 from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_list, as_transcripts
 from verifier.runtime.errors import UserError
+
+if TYPE_CHECKING:
+    from verifier.data.render.prompt_format import PromptFormat
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,32 @@ class Extras(NamedTuple):
     prompts_only: bool = False
     """The value is the prompt's, and the completion is empty."""
 
+    def score_fields(self) -> list[str]:
+        """The optional fields of `Score` that these fill."""
+        wanted = {
+            "token_values": self.token_values,
+            "offsets": self.offsets,
+            "step_values": self.steps,
+            "turn_values": self.turns,
+        }
+        return [name for name in wanted if wanted[name]]
+
+
+def as_async(function: Callable[_P, _T]) -> Callable[_P, Coroutine[Any, Any, _T]]:
+    """The same function, run in a thread."""
+
+    @wraps(function)
+    async def in_thread(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await asyncio.wrap_future(_threads(os.getpid()).submit(function, *args, **kwargs))
+
+    return in_thread
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """asyncio's few default threads would leave a server too little to batch. A fork needs new ones."""
+    return ThreadPoolExecutor(128, "verifier")
+
 
 class Scoring(ABC):
     """`finished` says whether a text completion has ended, and so gets the end-of-turn token. Ids are read as given.
@@ -48,6 +81,9 @@ class Scoring(ABC):
     `tools` and `chat_template_kwargs` go to the chat template: one for all items, or one for each.
     A result is None only where over-long input was to be skipped, or every reply is masked.
     """
+
+    prompt_format: "PromptFormat | None" = None
+    """The value model's, where it runs in this process."""
 
     @abstractmethod
     def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]: ...
@@ -69,7 +105,7 @@ class Scoring(ABC):
         transcripts = as_transcripts(
             prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
         )
-        return self._details(transcripts, Extras(token_values, offsets, steps, turns))
+        return self._details(transcripts, Extras(token_values=token_values, offsets=offsets, steps=steps, turns=turns))
 
     def score(
         self,
@@ -153,95 +189,12 @@ class Scoring(ABC):
         )
         return pick("probabilities", scores)
 
-    async def adetails(
-        self,
-        prompts: Items,
-        completions: Items,
-        *,
-        finished: Finished = True,
-        token_values: bool = False,
-        offsets: bool = False,
-        steps: bool = False,
-        tools: Tools = None,
-        chat_template_kwargs: TemplateKwargs = None,
-        turns: bool = False,
-    ) -> list[Score | None]:
-        transcripts = as_transcripts(
-            prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        extras = Extras(token_values, offsets, steps, turns)
-        return await asyncio.get_running_loop().run_in_executor(
-            _threads(os.getpid()), self._details, transcripts, extras
-        )
+    adetails, ascore, aprobabilities = as_async(details), as_async(score), as_async(probabilities)
+    atoken_values, astep_values, aturn_values = as_async(token_values), as_async(step_values), as_async(turn_values)
 
-    async def ascore(
-        self,
-        prompts: Items,
-        completions: Items,
-        *,
-        finished: Finished = True,
-        tools: Tools = None,
-        chat_template_kwargs: TemplateKwargs = None,
-    ) -> list[float | None]:
-        scores = await self.adetails(
-            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("value", scores)
-
-    async def atoken_values(
-        self,
-        prompts: Items,
-        completions: Items,
-        *,
-        finished: Finished = True,
-        tools: Tools = None,
-        chat_template_kwargs: TemplateKwargs = None,
-    ) -> list[list[float] | None]:
-        scores = await self.adetails(
-            prompts,
-            completions,
-            finished=finished,
-            token_values=True,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-        return pick("token_values", scores)
-
-    async def astep_values(
-        self, prompts: Items, solutions: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
-    ) -> list[list[float] | None]:
-        scores = await self.adetails(
-            prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("step_values", scores)
-
-    async def aturn_values(
-        self,
-        prompts: Items,
-        completions: Items,
-        *,
-        finished: Finished = True,
-        tools: Tools = None,
-        chat_template_kwargs: TemplateKwargs = None,
-    ) -> list[list[float | None] | None]:
-        scores = await self.adetails(
-            prompts, completions, finished=finished, turns=True, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("turn_values", scores)
-
-    async def aprobabilities(
-        self,
-        prompts: Items,
-        completions: Items,
-        *,
-        finished: Finished = True,
-        tools: Tools = None,
-        chat_template_kwargs: TemplateKwargs = None,
-    ) -> list[tuple[float, ...] | None]:
-        scores = await self.adetails(
-            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("probabilities", scores)
+    def score_transcripts(self, transcripts: Sequence[Transcript]) -> list[float | None]:
+        """`score`, for the RL adapters."""
+        return pick("value", self._details(list(transcripts), Extras()))
 
     @abstractmethod
     def adds_to_prompts(self) -> bool:
@@ -253,22 +206,16 @@ class Scoring(ABC):
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         """Raise ValueError unless ids from this transformers tokenizer mean to the value model what they should."""
-        own = self.tokenizer()
-        if own is None:
+        ours = self.tokenizer()
+        if ours is None:
             raise UserError("the value model has no tokenizer to compare with: load it with its tokenizer's path")
         theirs = tokenizer.get_vocab()
-        same_ids = all(theirs.get(token) == number for token, number in own.get_vocab().items())
+        same_ids = all(theirs.get(token) == number for token, number in ours.get_vocab().items())
         if not same_ids or any(
-            own.encode(text, add_special_tokens=False).ids != tokenizer.encode(text, add_special_tokens=False)
+            ours.encode(text, add_special_tokens=False).ids != tokenizer.encode(text, add_special_tokens=False)
             for text in PROBES
         ):
             raise UserError("this tokenizer is not the value model's, so its ids would be misread")
-
-
-@cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """asyncio's own few threads would leave a server too little to batch. A fork needs new ones."""
-    return ThreadPoolExecutor(128, "verifier")
 
 
 def pick(field: str, scores: list[Score | None]) -> list[Any]:

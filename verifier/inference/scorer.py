@@ -26,6 +26,7 @@ class Scorer(Scoring):
     def __init__(self, encoder: Encoder, engine: Engine) -> None:
         """Use `from_pretrained`."""
         self._encoder, self._engine = encoder, engine
+        self.prompt_format = encoder.prompt_format
 
     @classmethod
     def from_pretrained(

@@ -1,28 +1,23 @@
 """Audits: each roll-out goes to the true judge with probability p, and is then rewarded with v + (y - v) / p.
 
 That is the doubly robust estimator. Its expectation is the true reward y whatever the value v gets wrong, so the policy
-gains nothing by fooling the verifier, and a good verifier lowers the variance. This needs neither torch nor numpy.
+gains nothing by fooling the verifier, and a good verifier lowers the variance.
 """
 
-import asyncio
-import inspect
 import math
-import os
 import random
-import threading
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from verifier.rl._audit_log import AuditLog
-from verifier.rl._batch import Batch
+from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import RunError, UserError
 
 Judge = Callable[..., Any]
 """As a TRL reward function: from `prompts=`, `completions=` and other columns to a list of numbers, sync or async."""
-BatchJudge = Callable[[Batch, list[int]], Any]
+BatchJudge = Callable[[RewardBatch, list[int]], Any]
 """The same for some rows of a batch."""
 SHARE = 0.125
 
@@ -40,42 +35,28 @@ class Audit:
     ) -> None:
         if not 0 < share <= 1:
             raise UserError(f"the audit share must be above 0 and at most 1, and is {share}")
-        self.share, self._judge, self._seed = share, judge, seed
+        self.share, self.judge, self._seed = share, judge, seed
         self._random = random.SystemRandom() if seed is None else random.Random(seed)
         self._log = AuditLog(share, path, warn)
         self._wrong = 0.0
         """What a wrong answer earns: 0, unless the judge has given less."""
 
-    def draw_apart(self, *place: object) -> None:
+    def seed_by_place(self, *place: object) -> None:
         """Audits with one seed draw differently in different places, such as ranks."""
         self._random.seed(repr((self._seed, *place)))
-
-    def rewards(self, values: Sequence[float], batch: Batch) -> list[float]:
-        """A sync judge runs in the caller's thread, as it may set a signal for its time limit."""
-        rows = self._draw(batch)
-        verdicts = self._judge(batch, rows) if rows else []
-        if inspect.iscoroutine(verdicts):
-            verdicts = asyncio.run_coroutine_threadsafe(verdicts, _event_loop(os.getpid())).result()
-        return self._correct(values, batch, _by_row(rows, verdicts))
-
-    async def arewards(self, values: Sequence[float], batch: Batch) -> list[float]:
-        rows = self._draw(batch)
-        verdicts = await asyncio.to_thread(self._judge, batch, rows) if rows else []
-        if inspect.isawaitable(verdicts):
-            verdicts = await verdicts
-        return self._correct(values, batch, _by_row(rows, verdicts))
 
     def metrics(self) -> dict[str, float]:
         return self._log.metrics()
 
-    def _draw(self, batch: Batch) -> list[int]:
+    def draw(self, batch: RewardBatch) -> list[int]:
         """Neither a roll-out's text nor an earlier visit has a say. Validation is judged in full."""
-        if check := getattr(self._judge, "check", None):
+        if check := getattr(self.judge, "check", None):
             check(batch)
         rows = range(len(batch.roll_outs))
         return [row for row in rows if row in batch.validation or self._random.random() < self.share]
 
-    def _correct(self, values: Sequence[float], batch: Batch, verdicts: dict[int, float | None]) -> list[float]:
+    def correct(self, values: Sequence[float], batch: RewardBatch, rows: list[int], answer: Any) -> list[float]:
+        verdicts = _by_row(rows, answer)
         self._wrong = min([self._wrong, *(y for y in verdicts.values() if y is not None)])
         rewards = list(values)
         for row, verdict in verdicts.items():
@@ -93,11 +74,3 @@ def _by_row(rows: list[int], verdicts: Any) -> dict[int, float | None]:
     except (TypeError, ValueError) as error:
         raise RunError(f"the judge must return a number or None for each of its {len(rows)} roll-outs") from error
     return {row: y if math.isfinite(y) else None for row, y in given.items()}
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for all calls, since an async judge's connections belong to a loop. A fork needs a new one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="judge", daemon=True).start()
-    return loop

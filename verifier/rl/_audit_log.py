@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verifier.rl._audit_metrics import window_metrics
-from verifier.rl._batch import Batch
+from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import RunError
 
 WINDOW = 512
@@ -31,7 +31,7 @@ class AuditLog:
     def metrics(self) -> dict[str, float]:
         return {"judged": self._judged, "failures": self._failures} | self._window
 
-    def record(self, values: Sequence[float], batch: Batch, verdicts: dict[int, float | None]) -> None:
+    def record(self, values: Sequence[float], batch: RewardBatch, verdicts: dict[int, float | None]) -> None:
         """Validation is left out, so that it never reaches the next verifier's training. Its failures count."""
         if not verdicts:
             return
@@ -81,7 +81,7 @@ class AuditLog:
             )
         self._no_better &= high >= 1
 
-    def _as_line(self, batch: Batch, row: int, value: float, verdict: float) -> str:
+    def _as_line(self, batch: RewardBatch, row: int, value: float, verdict: float) -> str:
         item = batch.roll_outs[row]
         fields = {
             "prompt": item.prompt,

@@ -1,9 +1,12 @@
-"""How good the verifier is on the latest judged roll-outs, with 95% intervals. This needs no numpy."""
+"""How good the verifier is on the latest judged roll-outs, with 95% intervals."""
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from statistics import fmean
+
+import numpy as np
+
+from verifier.evaluation.metrics import auroc
 
 _ESTIMATES = {
     "true_accuracy": "The mean label of the latest judged roll-outs.",
@@ -58,13 +61,10 @@ def _proportion(mean: float, count: int) -> Estimate:
 
 def _auroc(values: Sequence[float], labels: Sequence[float]) -> Estimate | None:
     """Its variance is at most that of a proportion over the rarer class."""
-    right = [v for v, y in zip(values, labels, strict=True) if y >= 0.5]
-    wrong = sorted(v for v, y in zip(values, labels, strict=True) if y < 0.5)
-    rarer = min(len(right), len(wrong))
-    if rarer < MIN_OF_EACH_FOR_AUROC:
-        return None
-    twice_won = sum(bisect_left(wrong, v) + bisect_right(wrong, v) for v in right)
-    return _proportion(twice_won / (2 * len(right) * len(wrong)), rarer)
+    right = np.array(labels) >= 0.5
+    rarer = int(min(right.sum(), (~right).sum()))
+    area = auroc(np.array(values), right) if rarer >= MIN_OF_EACH_FOR_AUROC else None
+    return None if area is None else _proportion(area, rarer)
 
 
 def _mse_ratio(values: Sequence[float], labels: Sequence[float]) -> Estimate | None:

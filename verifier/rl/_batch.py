@@ -10,7 +10,7 @@ _VALIDATION_SPLITS = ("val", "valid", "validation", "dev", "eval", "test")
 
 
 @dataclass(frozen=True)
-class Batch:
+class RewardBatch:
     roll_outs: Sequence[Transcript]
     """As text or messages, for the judge and the audit's file."""
     columns: Mapping[str, Any] = field(default_factory=dict)
@@ -22,17 +22,6 @@ class Batch:
     validation: Collection[int] = ()
     """The rows that the policy is not trained on."""
     step: int | None = None
-
-    def for_scoring(self) -> dict[str, Any]:
-        """The arguments of `Scoring.score`."""
-        items = self.scored or self.roll_outs
-        return {
-            "prompts": [item.prompt for item in items],
-            "completions": [item.completion for item in items],
-            "finished": [item.finished for item in items],
-            "tools": [item.tools for item in items],
-            "chat_template_kwargs": [item.template_kwargs for item in items],
-        }
 
     def columns_at(self, rows: Sequence[int]) -> dict[str, Any]:
         """A judge's arguments. Each column that has a cell for every roll-out is cut down to a list for these rows."""

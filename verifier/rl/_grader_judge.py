@@ -8,7 +8,7 @@ from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
 from verifier.grading.grader_pool import shared_grader
 from verifier.grading.graders import check_gold, is_built_in
-from verifier.rl._batch import Batch
+from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure
 
@@ -24,7 +24,7 @@ class GraderJudge:
         self._name, self._prompt_format = name, prompt_format
         self._grader = shared_grader(name, fork)
 
-    def __call__(self, batch: Batch, rows: list[int]) -> list[float | None]:
+    def __call__(self, batch: RewardBatch, rows: list[int]) -> list[float | None]:
         """A reply that was cut off is wrong. So is one that a built-in grader fails on; the user's gives None."""
         golds = self._golds(batch.columns_at(rows))
         items = [batch.as_written(row) if batch.as_written else batch.roll_outs[row] for row in rows]
@@ -35,14 +35,16 @@ class GraderJudge:
         failed = INCORRECT if is_built_in(self._name) else None
         return [failed if isinstance(label, Failure) else label % UNFINISHED for label in labels]
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: RewardBatch) -> None:
         """For every roll-out. verl swallows exceptions, so refusing only those that are drawn would end the audit."""
         self._golds(batch.columns_at(list(range(len(batch.roll_outs)))))
 
     def _golds(self, columns: dict[str, Any]) -> list[Any]:
-        golds = next((columns[name] for name in GOLD_COLUMNS if columns.get(name) is not None), None)
-        if golds is None:
+        """Each row's first that is present. A table has None or NaN where a row lacks a column."""
+        found = [columns[name] for name in GOLD_COLUMNS if columns.get(name) is not None]
+        if not found:
             raise UserError(f"the {self._name} judge needs gold answers, in one of {', '.join(GOLD_COLUMNS)}")
+        golds = [next(filter(_is_present, cells), None) for cells in zip(*found, strict=True)]
         for gold in golds:
             check_gold(gold, self._name)
         return golds
@@ -55,6 +57,10 @@ class GraderJudge:
             return False
         roll_in = self._prompt_format.render(as_content(item.prompt), "", False, item.tools, item.template_kwargs)[0]
         return isinstance(roll_in.content, str) and opens_reasoning(roll_in.content)
+
+
+def _is_present(cell: Any) -> bool:
+    return cell is not None and str(cell).strip().lower() not in ("", "nan")
 
 
 def _is_parsed(reply: dict[str, Any]) -> bool:

@@ -1,17 +1,24 @@
 """The one reward, behind the server and every adapter: score, then audit, then log."""
 
+import asyncio
+import inspect
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import verifier
-from verifier.inference.base import Scoring
+from verifier.data.transcript import Transcript
+from verifier.inference.base import Scoring, as_async
 from verifier.rl._audit import SHARE, Audit, BatchJudge, Judge
-from verifier.rl._batch import Batch
+from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import RunError, UserError
 
+_T = TypeVar("_T")
 Verifier = str | Path | Scoring
+ScoreFunction = Callable[[Sequence[Transcript]], Sequence[float | None] | Awaitable[Sequence[float | None]]]
 
 
 class Rewarded(NamedTuple):
@@ -21,17 +28,25 @@ class Rewarded(NamedTuple):
 
 
 class Reward:
-    def __init__(self, scoring: Any, audit: Audit | None) -> None:
-        """`scoring` is a `Scoring`, of which `acall` needs only `ascore`."""
-        self.scoring, self.audit = scoring, audit
+    def __init__(self, score: ScoreFunction, audit: Audit | None) -> None:
+        self._score, self.audit = score, audit
 
-    def __call__(self, batch: Batch) -> Rewarded:
-        values = all_scored(self.scoring.score(**batch.for_scoring()))
-        return Rewarded(self.audit.rewards(values, batch) if self.audit else values, values)
+    def __call__(self, batch: RewardBatch) -> Rewarded:
+        """A sync judge runs in the caller's thread, as it may set a signal for its time limit."""
+        values = all_scored(_result(self._score, batch.scored or batch.roll_outs))
+        if not self.audit:
+            return Rewarded(values, values)
+        rows = self.audit.draw(batch)
+        verdicts = _result(self.audit.judge, batch, rows) if rows else []
+        return Rewarded(self.audit.correct(values, batch, rows, verdicts), values)
 
-    async def acall(self, batch: Batch) -> Rewarded:
-        values = all_scored(await self.scoring.ascore(**batch.for_scoring()))
-        return Rewarded(await self.audit.arewards(values, batch) if self.audit else values, values)
+    async def acall(self, batch: RewardBatch) -> Rewarded:
+        values = all_scored(await _async_result(self._score, batch.scored or batch.roll_outs))
+        if not self.audit:
+            return Rewarded(values, values)
+        rows = self.audit.draw(batch)
+        verdicts = await _async_result(self.audit.judge, batch, rows) if rows else []
+        return Rewarded(self.audit.correct(values, batch, rows, verdicts), values)
 
     @property
     def is_sampled(self) -> bool:
@@ -56,25 +71,25 @@ def make_reward(
     if judge is None:
         if audit_share != SHARE or audit_path or audit_seed is not None:
             raise UserError("audit_share, audit_path and audit_seed need a judge")
-        return Reward(scoring, None)
+        return Reward(scoring.score_transcripts, None)
     audit = Audit(_as_batch_judge(judge, scoring), audit_share, audit_path, audit_seed)
-    audit.draw_apart(os.environ.get("RANK"), worker)
-    return Reward(scoring, audit)
+    audit.seed_by_place(os.environ.get("RANK"), worker)
+    return Reward(scoring.score_transcripts, audit)
 
 
 def connect(source: Verifier) -> Scoring:
     if isinstance(source, Scoring):
         return source
-    if str(source).startswith(("http://", "https://")):
+    if "://" in str(source):
         return verifier.Client(str(source))
     return verifier.Scorer.from_pretrained(source)
 
 
-def all_scored(values: Sequence[Any]) -> list[Any]:
+def all_scored(values: Sequence[_T | None]) -> list[_T]:
     """Stacks would take a missing value for a reward of 0."""
     if any(value is None for value in values):
         raise RunError("a roll-out is over the verifier's length limit and has no value: raise it, or truncate")
-    return list(values)
+    return [value for value in values if value is not None]
 
 
 def group_scaling_message(cure: str) -> str:
@@ -90,5 +105,24 @@ def _as_batch_judge(judge: Judge | str, scoring: Scoring) -> BatchJudge:
         return lambda batch, rows: judge(**batch.columns_at(rows))
     from verifier.rl._grader_judge import GraderJudge  # It needs math-verify, and the rest does not.
 
-    encoder = getattr(scoring, "_encoder", None)  # A `Client` has none, and so no chat template.
-    return GraderJudge(judge, fork=True, prompt_format=encoder and encoder.prompt_format)
+    return GraderJudge(judge, fork=True, prompt_format=scoring.prompt_format)
+
+
+def _result(function: Callable[..., _T | Awaitable[_T]], *args: Any) -> _T:
+    result: Any = function(*args)
+    if inspect.iscoroutine(result):
+        return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
+    return result
+
+
+async def _async_result(function: Callable[..., _T | Awaitable[_T]], *args: Any) -> _T:
+    result: Any = function(*args) if inspect.iscoroutinefunction(function) else await as_async(function)(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for all calls, since an async judge's connections belong to a loop. A fork needs a new one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="judge", daemon=True).start()
+    return loop

@@ -13,7 +13,7 @@ MIN_AUDITS_TO_SCALE = 8
 COUNTS = ("audit/judged", "audit/failures")
 
 
-def keep_audit_whole(trainer: Any, share: float) -> None:
+def disable_reward_scaling(trainer: Any, share: float) -> None:
     """Refuse scaling by group, and turn off scaling by a batch that is too small."""
     args = trainer.args
     if getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum":

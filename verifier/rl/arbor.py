@@ -6,7 +6,7 @@ from typing import Any
 
 from verifier.data.transcript import Finished, TemplateKwargs, Tools, as_transcripts
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._batch import RewardBatch, validation_rows
 from verifier.rl._reward import Verifier, make_reward
 
 
@@ -38,7 +38,7 @@ class VerifierBatches:
             [messages] * count, turns, finished, tools=self._tools, chat_template_kwargs=self._options
         )
         columns = {name: [cell] * count for name, cell in problem.items()}
-        rewards, _ = self._reward(Batch(items, columns, validation=validation_rows([problem] * count)))
+        rewards, _ = self._reward(RewardBatch(items, columns, validation=validation_rows([problem] * count)))
         return [
             {"messages": messages, "completion": reply, "reward": reward}
             for reply, reward in zip(replies, rewards, strict=True)

@@ -8,7 +8,7 @@ from verifier.data.endings import FINISH_REASONS
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import Tools, Transcript
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._batch import RewardBatch, validation_rows
 from verifier.rl._reward import Verifier, make_reward
 
 
@@ -37,7 +37,7 @@ class VerifierHook:
         trajectories = list(group.trajectories)
         metadata = [getattr(trajectory, "metadata", {}) for trajectory in trajectories]
         columns = {key: [fields.get(key) for fields in metadata] for key in set().union(*metadata)}
-        batch = Batch(
+        batch = RewardBatch(
             [self._transcript(trajectory) for trajectory in trajectories],
             columns | {"trajectories": trajectories},
             validation=validation_rows(metadata),

@@ -8,7 +8,7 @@ import torch
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import TemplateKwargs, Tools, as_transcripts
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._batch import RewardBatch, validation_rows
 from verifier.rl._reward import Verifier, make_reward
 from verifier.runtime.errors import require_extra
 
@@ -48,7 +48,7 @@ class VerifierTransform(Transform):
         items = as_transcripts(prompts, completions, finished, tools=self._tools, chat_template_kwargs=self._options)
         answers, splits = _column(tensordict, "answer"), _column(tensordict, "split")
         validation = validation_rows([{"split": split} for split in splits or ()])
-        rewards, _ = self._reward(Batch(items, {"answer": answers}, validation=validation))
+        rewards, _ = self._reward(RewardBatch(items, {"answer": answers}, validation=validation))
         reward = torch.tensor(rewards, device=next_tensordict.device)
         return next_tensordict.set("reward", reward.view(*next_tensordict.batch_size, 1, 1))
 

@@ -10,10 +10,10 @@ from typing import Any
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
 from verifier.rl._audit import SHARE, Judge
-from verifier.rl._batch import Batch
+from verifier.rl._batch import RewardBatch
 from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer, up_to_last_reply
-from verifier.rl._reward import Verifier, make_reward
-from verifier.rl._trl_trainer import is_validating, keep_audit_whole, log_audit, warn_of_unseen_trainer
+from verifier.rl._reward import Verifier, connect, make_reward
+from verifier.rl._trl_trainer import disable_reward_scaling, is_validating, log_audit, warn_of_unseen_trainer
 from verifier.runtime.errors import require_extra
 
 _NEED_TRL = {"DenseGRPOTrainer": "_dense_grpo", "CenteredRolloutLoop": "_async_grpo"}
@@ -51,8 +51,8 @@ class VerifierReward:
             "audit_path": audit_path,
             "audit_seed": audit_seed,
         }
-        self._reward = make_reward(verifier, **self._auditing)
-        self._scoring = self._reward.scoring
+        self._scoring = connect(verifier)
+        self._reward = make_reward(self._scoring, **self._auditing)
         self._called = False
         self._corrections: list[float] | None = None
         """What the audit added to each value of the last call, for dense credit."""
@@ -78,7 +78,7 @@ class VerifierReward:
         def written(row: int) -> Transcript:
             return as_written(policy, items[row], completion_ids[row] if completion_ids else None, template)
 
-        batch = Batch(
+        batch = RewardBatch(
             items,
             columns | {"completion_ids": completion_ids},
             scored=scored,
@@ -98,15 +98,15 @@ class VerifierReward:
         if looks_async and first_call:
             warn_of_unseen_trainer()
         if self._reward.audit and hasattr(trainer, "args"):
-            keep_audit_whole(trainer, self._reward.audit.share)
+            disable_reward_scaling(trainer, self._reward.audit.share)
             if first_call:  # With the step, so that a resumed run does not repeat its first draws.
-                self._reward.audit.draw_apart(trainer.args.process_index, step or 0)
+                self._reward.audit.seed_by_place(trainer.args.process_index, step or 0)
 
     def _transcripts(
         self, prompts: list[Any], completions: list[Any], ids: list[list[int]] | None, trainer: Any, policy: Any
     ) -> tuple[list[Transcript], list[Transcript]]:
         """The roll-outs as TRL gave them, and as the verifier reads them: in the policy's own ids, where it can."""
-        tokenizer = ids and (policy or self._own_tokenizer_if_it_fits(completions, ids))
+        tokenizer = ids and (policy or self._verifiers_tokenizer_if_it_fits(completions, ids))
         ids = [list(up_to_last_reply(policy, reply)) for reply in ids] if ids and policy else ids
         # With no tokenizer of the policy's, only the messages show where a tool's answer at the end begins.
         answered = [not policy and isinstance(x, list) and x[-1]["role"] != "assistant" for x in completions]
@@ -139,14 +139,14 @@ class VerifierReward:
         return self._scoring.adds_to_prompts()
 
     @cached_property
-    def _own_tokenizer(self) -> Any:
+    def _verifiers_tokenizer(self) -> Any:
         return self._scoring.tokenizer()
 
-    def _own_tokenizer_if_it_fits(self, completions: list[Any], completion_ids: list[list[int]]) -> Any:
+    def _verifiers_tokenizer_if_it_fits(self, completions: list[Any], completion_ids: list[list[int]]) -> Any:
         texts = [reply if isinstance(reply, str) else reply[-1].get("content") or "" for reply in completions]
-        decoded = self._own_tokenizer and self._own_tokenizer.decode_batch(completion_ids)
-        if decoded and all(text.strip() in own for text, own in zip(texts, decoded, strict=True)):
-            return self._own_tokenizer
+        decoded = self._verifiers_tokenizer and self._verifiers_tokenizer.decode_batch(completion_ids)
+        if decoded and all(text.strip() in of_ids for text, of_ids in zip(texts, decoded, strict=True)):
+            return self._verifiers_tokenizer
         warnings.warn(
             "the policy's ids are not the verifier's, so a reply that was cut off is scored as if it had ended: "
             "pass VerifierReward(..., tokenizer=the policy's)",

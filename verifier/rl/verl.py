@@ -14,9 +14,9 @@ from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Transcript
 from verifier.rl._audit_metrics import METRICS
-from verifier.rl._batch import Batch, validation_rows
+from verifier.rl._batch import RewardBatch, validation_rows
 from verifier.rl._policy_tokenizer import as_written, shares_tokenizer, up_to_last_reply
-from verifier.rl._reward import group_scaling_message, make_reward
+from verifier.rl._reward import connect, group_scaling_message, make_reward
 from verifier.runtime.errors import UserError
 
 _CURE = "set algorithm.adv_estimator=grpo algorithm.norm_adv_by_std_in_grpo=False"
@@ -34,7 +34,8 @@ class VerifierRewardManager(RewardManagerBase):
         if auditing.get("judge") == "compute_score":
             auditing["judge"] = self._by_compute_score
         worker = ray.get_runtime_context().get_actor_name() if ray.is_initialized() else None
-        self._reward = make_reward(config.reward.reward_kwargs.verifier, **auditing, worker=worker)
+        self._scoring = connect(config.reward.reward_kwargs.verifier)
+        self._reward = make_reward(self._scoring, **auditing, worker=worker)
         if self._reward.is_sampled:
             _check_estimator(config)
 
@@ -47,7 +48,7 @@ class VerifierRewardManager(RewardManagerBase):
             extra_info |= {"acc": reward} | undefined | self._reward.metrics("audit_")
         return {"reward_score": reward, "reward_extra_info": extra_info}
 
-    def _as_batch(self, data: Any) -> Batch:
+    def _as_batch(self, data: Any) -> RewardBatch:
         sample = data[-1:][0]
         fields, ids = sample.non_tensor_batch, up_to_last_reply(self.tokenizer, _unpadded(sample, "response"))
         item = Transcript(
@@ -66,7 +67,7 @@ class VerifierRewardManager(RewardManagerBase):
             "data_source": [fields.get("data_source")],
             "extra_info": [fields.get("extra_info", {})],
         }
-        return Batch(
+        return RewardBatch(
             [item],
             columns,
             scored=[scored],
@@ -94,11 +95,11 @@ class VerifierRewardManager(RewardManagerBase):
 
     @cached_property
     def _reads_ids(self) -> bool:
-        return shares_tokenizer(self._reward.scoring, self.tokenizer)
+        return shares_tokenizer(self._scoring, self.tokenizer)
 
     @cached_property
     def _reads_prompt_ids(self) -> bool:
-        return self._reads_ids and not self._reward.scoring.adds_to_prompts()
+        return self._reads_ids and not self._scoring.adds_to_prompts()
 
 
 def _check_estimator(config: Any) -> None:

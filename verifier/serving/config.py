@@ -1,5 +1,6 @@
 """The flags of `verifier serve`."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,9 @@ class ServeConfig(ScorerConfig):
     model_path: str
     """A model folder, a hub name, or a run folder (its best checkpoint, else its newest)."""
     host: str = "127.0.0.1"
-    """0.0.0.0 opens it to other machines."""
+    """0.0.0.0 opens it to other machines, which needs VERIFIER_API_KEY or --allow-unauthenticated."""
+    allow_unauthenticated: bool = False
+    """Serve other machines with no key, on a network that you trust."""
     port: int = 8000
     """0 takes any free one."""
     policy_tokenizer_path: str | None = None
@@ -45,3 +48,8 @@ class ServeConfig(ScorerConfig):
         audits = self.audit_path or self.audit_seed is not None or self.audit_share != ServeConfig.audit_share
         if audits and not self.grader:
             raise UserError("--audit-share, --audit-path and --audit-seed need --grader")
+
+
+def api_key() -> str:
+    """Empty if there is none. It is no flag, as every user of a machine can read those."""
+    return os.environ.get("VERIFIER_API_KEY", "").strip()

@@ -1,30 +1,52 @@
 """The bodies of the HTTP routes, and how OpenRLHF's and slime's are read."""
 
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
+from verifier.data.endings import header_of
+from verifier.data.limits import check_nesting, check_size
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
-from verifier.rl._batch import Batch, validation_rows
+from verifier.inference.base import Extras
+from verifier.rl._batch import RewardBatch, validation_rows
 from verifier.runtime.errors import UserError
 
 _T = TypeVar("_T")
 _List = Annotated[list[_T], Field(fail_fast=True)]  # Else a long list of the wrong type makes millions of errors.
-Item = str | _List[int] | _List[dict[str, Any]] | dict[str, Any]
-Completion = Item | _List[str]
+_Item = str | list[int] | list[dict[str, Any]] | dict[str, Any]  # The encoder checks these, so pydantic need not.
 _Schemas = _List[dict[str, Any]]
 Weights = Annotated[str | None, Field(description="The fingerprint of the weights that gave this answer.")]
 _TEMPLATE_TOKEN = re.compile("<[|\uff5c][^<>\\s]{1,40}[|\uff5c]>|<start_of_turn>|\\[INST\\]")
 
 
-class ScoreRequest(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class Formats(NamedTuple):
+    verifier: PromptFormat | None
+    policy: PromptFormat | None
+    """Only where it is another."""
 
-    prompts: _List[Item] = Field(description="Each is text, messages or token ids.")
-    completions: _List[Completion] | None = Field(None, description="One for each prompt.")
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def parse(cls, content: bytearray) -> Self:
+        try:
+            return cls.model_validate(msgspec.json.decode(content))  # pydantic's parser takes several times the memory.
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise UserError(f"{'.'.join(map(str, first['loc'][:2])) or 'body'}: {first['msg']}") from None
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise UserError(f"body: {error}") from None
+
+
+class ScoreRequest(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    prompts: _List[SkipValidation[_Item]] = Field(description="Each is text, messages or token ids.")
+    completions: _List[SkipValidation[_Item | list[str]]] | None = Field(None, description="One for each prompt.")
     finished: bool | _List[bool] = Field(True, description="Whether a text completion has ended.")
     token_values: bool = Field(False, description="Also return a value for each completion token.")
     offsets: bool = Field(False, description="Also return each token's start and stop in a text completion.")
@@ -37,6 +59,9 @@ class ScoreRequest(BaseModel):
     chat_template_kwargs: dict[str, Any] | _List[dict[str, Any] | None] | None = Field(
         None, description="For all items, or for each."
     )
+
+    def extras(self) -> Extras:
+        return Extras(**{name: getattr(self, name) for name in Extras._fields})
 
     def transcripts(self) -> list[Transcript]:
         if self.prompts_only and (self.completions or self.token_values or self.offsets or self.steps or self.turns):
@@ -64,30 +89,40 @@ class ScoreResponse(BaseModel):
     weights: Weights = None
 
 
-class RewardRequest(BaseModel):
-    model_config = ConfigDict(strict=True)
-
+class RewardRequest(Body):
     query: _List[str] = Field(description="The rendered prompt and the response, special tokens kept.")
     prompts: _List[str]
     labels: Any = Field(default=None, description="The gold answers, which an audit needs.")
 
+    def transcripts(self, formats: Formats, audited: bool) -> list[Transcript]:
+        items = []
+        for prompt, query, *_ in as_transcripts(self.prompts, self.query, False):
+            if not query.startswith(prompt):
+                prompt = _prompt_in(query, formats, audited)
+            items.append(_after_rendered_prompt(prompt, query.removeprefix(prompt), formats))
+        return items
 
-class SlimeRequest(BaseModel):
-    model_config = ConfigDict(strict=True)
 
+class SlimeRequest(Body):
     prompt: str | _List[dict[str, Any]]
     response: str
     label: Any = Field(default=None, description="The gold answer, which an audit needs.")
 
-    def transcripts(self, own: PromptFormat | None, policy: PromptFormat | None) -> list[Transcript]:
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.prompt]
+
+    @property
+    def labels(self) -> list[Any]:
+        return [self.label]
+
+    def transcripts(self, formats: Formats, audited: bool) -> list[Transcript]:
         """After a rendered prompt, the end-of-turn token says whether a response has ended. After any other, it has."""
         if isinstance(self.prompt, str) and (
-            _TEMPLATE_TOKEN.match(self.prompt) or any(x and x.is_rendered(self.prompt) for x in (own, policy))
+            _TEMPLATE_TOKEN.match(self.prompt) or any(x and x.is_rendered(self.prompt) for x in formats)
         ):
-            return reward_transcripts(
-                RewardRequest(query=[self.prompt + self.response], prompts=[self.prompt]), own, policy
-            )
-        return [Transcript(self.prompt, _without_end(self.response, policy)[0])]
+            return [_after_rendered_prompt(self.prompt, self.response, formats)]
+        return [Transcript(self.prompt, _without_end(self.response, formats.policy)[0])]
 
 
 class RewardResponse(BaseModel):
@@ -96,46 +131,51 @@ class RewardResponse(BaseModel):
     weights: Weights = None
 
 
-def reward_transcripts(
-    request: RewardRequest, own: PromptFormat | None, policy: PromptFormat | None
-) -> list[Transcript]:
-    """A response that has ended holds its end-of-turn token already, so none is added to it."""
-    transcripts: list[Transcript] = []
-    for prompt, query, *_ in as_transcripts(request.prompts, request.query, False):
-        response = query.removeprefix(prompt)
-        if not query.startswith(prompt):
-            if policy or not (own and own.is_rendered(query)):
-                raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
-            # The last token's value does not depend on where the prompt ends. As text, its turns would be escaped.
-            (ids,) = own.tokenize([own.endings.unpad_end(query)])
-            transcripts.append(Transcript([], ids, False))
-        elif policy:
-            transcripts.append(Transcript(policy.unrender(prompt), *_without_end(response, policy)))
-        elif own and not own.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
-            raise UserError("the prompt is in another chat template: start the server with --policy-tokenizer-path")
-        else:
-            transcripts.append(Transcript(prompt, response, False))
-    return transcripts
-
-
-def reward_batch(scored: list[Transcript], prompts: Sequence[Any], golds: list[Any], own: PromptFormat | None) -> Batch:
-    """For an audit. `prompts` are as the request gave them, and so in the policy's own template."""
-    judged = [_for_the_judge(item, own) for item in scored]
-    return Batch(
+def reward_batch(request: RewardRequest | SlimeRequest, formats: Formats, audited: bool) -> RewardBatch:
+    scored, golds = request.transcripts(formats, audited), request.labels
+    if not audited:
+        return RewardBatch(scored)
+    if not isinstance(golds, list) or len(golds) != len(scored) or None in golds:
+        raise UserError("the server audits with --grader, so each roll-out needs its gold answer as its label")
+    check_nesting(golds)
+    check_size("", *golds)
+    judged = []
+    for item in scored:  # The judge gets the reply's text alone, and a flag in place of its end-of-turn token.
+        text, ended = _without_end(item.completion, formats.verifier)
+        judged.append(item._replace(completion=text, finished=ended or item.finished))
+    return RewardBatch(
         judged,
         {"answer": golds},
         scored=scored,
-        as_written=lambda row: judged[row]._replace(prompt=prompts[row]),
+        as_written=lambda row: judged[row]._replace(prompt=request.prompts[row]),
         validation=validation_rows(golds),
     )
 
 
-def _for_the_judge(item: Transcript, own: PromptFormat | None) -> Transcript:
-    """With the reply's text alone, and a flag in place of its end-of-turn token."""
-    if item.prompt == []:
-        raise UserError("a query does not start with its prompt, so the audit cannot tell where the reply begins")
-    text, ended = _without_end(item.completion, own)
-    return item._replace(completion=text, finished=ended or item.finished)
+def _after_rendered_prompt(prompt: str, response: str, formats: Formats) -> Transcript:
+    """A response that has ended holds its end-of-turn token already, so none is added to it."""
+    check_size(prompt, response)
+    verifier, policy = formats
+    if policy:
+        return Transcript(policy.unrender(prompt), *_without_end(response, policy))
+    if verifier and not verifier.is_rendered(prompt) and _TEMPLATE_TOKEN.match(prompt):
+        raise UserError("the prompt is in another chat template: start the server with --policy-tokenizer-path")
+    if verifier and not verifier.render(prompt, response, False)[-1].written:
+        # A response ends in the policy's words, so it has only spelled out this last turn, which no value would see.
+        response = verifier.endings.unpad_end(response)
+        text, _ = verifier.endings.without_stop(response)
+        response = verifier.control.escape(text, in_reply=True) + response.removeprefix(text)
+    return Transcript(prompt, response, False)
+
+
+def _prompt_in(query: str, formats: Formats, audited: bool) -> str:
+    """Up to the first reply. That may be a few-shot example's, which changes no value but would mislead a judge."""
+    verifier, policy = formats
+    if verifier and verifier.is_rendered(query) and not (policy or audited):
+        header = header_of(verifier.decode(verifier.generation_prompt_ids.tolist()))
+        if header in query:
+            return query[: query.index(header) + len(header)]
+    raise UserError("a query does not start with its prompt; perhaps the prompt was truncated")
 
 
 def _without_end(response: str, prompt_format: PromptFormat | None) -> tuple[str, bool]:
