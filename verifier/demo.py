@@ -39,8 +39,9 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _demo(config: DemoConfig) -> None:
+    from verifier.data.io.outputs import Output, check_folder, has_marks
     from verifier.data.io.writers import write_rows
-    from verifier.generation.demo_task import make_policy, make_problems
+    from verifier.generation.demo_task import TEMPLATE, make_policy, make_problems
 
     began, seed = time.monotonic(), config.seed
     folder = config.output_dir or Path("runs", f"demo-{seed}")
@@ -48,11 +49,14 @@ def _demo(config: DemoConfig) -> None:
     seen, unseen = folder / "problems.jsonl", folder / "unseen_problems.jsonl"
     train_data, test_data = folder / "roll_outs.parquet", folder / "unseen_roll_outs.parquet"
     sampling: dict[str, Any] = SAMPLING | {"policy": str(policy), "seed": seed}
+    names = [path.name for path in (policy, run, seen, unseen, train_data, test_data)]
+    names += ["scored.jsonl", "summary.json", "report.html", "search.jsonl", "search.summary.json"]
+    check_folder(folder, "demo", names, has_marks(policy / "chat_template.jinja", [TEMPLATE]))
     if not test_data.exists():
         log.info("1. Teaching a tiny Qwen2 to sort six digits, until it is right half of the time")
         make_policy(policy, problems[20_000:], seed)
-        write_rows(seen, lambda: problems[:SEEN])
-        write_rows(unseen, lambda: problems[SEEN : SEEN + UNSEEN])
+        write_rows(Output(seen, "demo", problems[0]), lambda: problems[:SEEN])
+        write_rows(Output(unseen, "demo", problems[0]), lambda: problems[SEEN : SEEN + UNSEEN])
         log.info("2. Collecting its roll-outs")
         collect(CollectConfig(data_path=str(seen), output_path=train_data, num_roll_ins=2, num_roll_outs=4, **sampling))
         collect(

@@ -1,16 +1,19 @@
 """`verifier evaluate`."""
 
-from collections.abc import Iterator
+import os
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verifier.cli import run_command
 from verifier.data.columns import Columns
 from verifier.inference.config import ScorerConfig
-from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
-from verifier.runtime.files import write_json
+from verifier.runtime.files import claim
+
+if TYPE_CHECKING:
+    from verifier.data.io.sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +26,8 @@ class EvaluateConfig(ScorerConfig, Columns):
     """Where the report goes."""
     model_path: str | None = None
     """Score the data with this model first, into scored.jsonl in the output folder."""
-    skip_trained: bool = False
-    """Leave out the problems that --model-path was trained on, so that its training file gives the held-out ones."""
+    skip_trained: bool = True
+    """Leave out the problems that the model was trained on. With them, the verdict is never `better`."""
     compare: tuple[str, ...] = ()
     """Other scored files of the same roll-outs, or models to score them with, to set beside the first. Any scale."""
     first_error_key: str | None = None
@@ -37,8 +40,6 @@ class EvaluateConfig(ScorerConfig, Columns):
         given = [flag(field.name) for field in fields(ScorerConfig) if getattr(self, field.name) != field.default]
         if given and not self.model_path and not any(map(_is_model, self.compare)):
             raise UserError(f"{given[0]} applies while scoring: add --model-path, or pass it to `verifier score`")
-        if self.skip_trained and (self.compare or not self.model_path):
-            raise UserError("--skip-trained needs --model-path, and takes no --compare")
         if not self.steps and (self.first_error_key or self.step_threshold != EvaluateConfig.step_threshold):
             raise UserError("--first-error-key and --step-threshold need --steps")
         if not 0 <= self.step_threshold <= 1:
@@ -58,77 +59,61 @@ def main(args: list[str] | None = None) -> None:
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
-    from verifier.data.io.outputs import check_not_input
+    from verifier.data.io.outputs import Output, check_folder, check_not_input
     from verifier.data.io.sources import choose_split, open_splits
     from verifier.data.rows.advice import advise
     from verifier.data.rows.preflight import preflight
-    from verifier.evaluation.comparison import compare, show_comparison
+    from verifier.evaluation.evaluation_job import EvaluationJob
     from verifier.evaluation.labelled_rows import check_outcomes
-    from verifier.evaluation.matching import aligned, read_side, shared_roll_outs
-    from verifier.evaluation.outcomes import gather_outcomes
-    from verifier.evaluation.printout import show_summary
-    from verifier.evaluation.report import write_report
-    from verifier.evaluation.scored_file import ScoredRollOut, read_scored
-    from verifier.evaluation.summary import summarize
 
-    def read(path: str) -> Iterator[ScoredRollOut]:
-        source = choose_split(open_splits(path), "train")
-        return read_scored(source, config, config.first_error_key, any_scale=bool(config.compare))
+    def open_source(path: object) -> "Source":
+        return choose_split(open_splits(str(path)), "train")
 
     preflight(config.data_path, config)
-    source = choose_split(open_splits(config.data_path), "train")
+    source, folder = open_source(config.data_path), config.output_dir
     names = [config.model_path or config.data_path, *config.compare]
-    to_score = {0: config.output_dir / "scored.jsonl"} if config.model_path else {}
-    to_score |= {i: config.output_dir / f"scored-{i + 1}.jsonl" for i, x in enumerate(names) if i and _is_model(x)}
-    report, summary_path = config.output_dir / "report.html", config.output_dir / "summary.json"
-    check_not_input(config.data_path, summary_path, report, *(path for i, path in to_score.items() if i))
-    for name in (name for name in config.compare if not _is_model(name)):
-        check_not_input(name, summary_path, report, *to_score.values())
-    config.output_dir.mkdir(parents=True, exist_ok=True)
-    advise(source, config)
-    # Files are read first, so that their faults show before any time is spent on scoring.
-    files = {i: read_side(x, read(x)) for i, x in enumerate(names) if config.compare and i not in to_score}
-    notes = []
-    if to_score:
-        from verifier.inference.base import Extras
-        from verifier.inference.score_file import score_file
-        from verifier.runtime.ranks import join_ranks
+    to_score = {0: folder / "scored.jsonl"} if config.model_path else {}
+    to_score |= {i: folder / f"scored-{i + 1}.jsonl" for i, name in enumerate(names) if i and _is_model(name)}
+    summary = Output(folder / "summary.json", "evaluate", ['"n_rollouts"', '"auroc_within"'])
+    report = Output(folder / "report.html", "evaluate", ["<title>Verifier report"])
+    check_folder(folder, "evaluate", ())
+    for name in (config.data_path, *(name for name in config.compare if not _is_model(name))):
+        check_not_input(name, summary.path, report.path, *to_score.values())
 
-        check_outcomes(source, config, config.first_error_key)
-        with join_ranks() as ranks:
-            for i, path in to_score.items():
-                shown = i == 0  # Only the first side's tokens and turns are in the report.
-                extras = Extras(token_values=shown, steps=config.steps, turns=shown)
-                if note := score_file(
-                    names[i], config.data_path, path, config, config, extras, ranks, config.skip_trained
-                ):
-                    notes.append(f"{names[i]}: {note}.")
-        if not ranks.first:
+    with ExitStack() as stack:
+        if first_rank := os.environ.get("RANK", "0") == "0":
+            stack.callback(claim(folder, ".evaluate.lock").release)
+            summary.check()
+            report.check()
+        advise(source, config)
+        job = EvaluationJob(names, config, config.first_error_key, config.step_threshold, config.skip_trained)
+        # Files are read first, so that their faults show before any time is spent on scoring.
+        for i, name in enumerate(names):
+            if i not in to_score:
+                job.add(i, open_source(name) if i else source)
+        if to_score:
+            check_outcomes(source, config, config.first_error_key)
+            _score(config, source, [(names[i], path, i == 0) for i, path in to_score.items()])
+        if not first_rank:
             return {}
-        if config.model_path:
-            source = open_splits(str(to_score[0]))["train"]
+        for i, path in to_score.items():
+            job.add(i, open_source(path))
+        return job.run(Path(config.data_path).name, summary, report)
 
-    sides = []
-    if config.compare:
-        first, *others = (files.get(i) or read_side(x, read(str(to_score[i]))) for i, x in enumerate(names))
-        sides = [first, *(aligned(first, other) for other in others)]
 
-    def roll_outs() -> Iterator[ScoredRollOut]:
-        found = read_scored(source, config, config.first_error_key, any_scale=bool(sides))
-        return shared_roll_outs(found, sides) if sides else found
+def _score(config: EvaluateConfig, source: "Source", models: list[tuple[str, Path, bool]]) -> None:
+    """Each model has its output's path, and whether the report shows its tokens and turns."""
+    from verifier.inference.base import Extras
+    from verifier.inference.score_file import score_file, scored_output
+    from verifier.runtime.ranks import join_ranks
 
-    outcomes = gather_outcomes(roll_outs(), config.step_threshold)
-    summary = summarize(outcomes, probabilities=not sides or sides[0].probabilities)
-    summary["notes"][:0] = notes
-    if sides:
-        summary["comparison"] = compare(sides, outcomes)
-    write_json(summary_path, summary)
-    write_report(report, Path(config.data_path).name, summary, outcomes, roll_outs())
-    show_summary(summary)
-    if sides:
-        show_comparison(summary)
-    log.info("Wrote %s and summary.json", report)
-    return summary
+    outputs = [scored_output(path, source, config, "evaluate") for _, path, _ in models]
+    with join_ranks() as ranks:
+        for output in outputs:
+            ranks.on_first(output.check)
+        for (model, _, shown), output in zip(models, outputs, strict=True):
+            extras = Extras(token_values=shown, steps=config.steps, turns=shown)
+            score_file(model, source, output, config, config, extras, ranks, config.skip_trained)
 
 
 if __name__ == "__main__":

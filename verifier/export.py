@@ -28,8 +28,9 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _export(config: ExportConfig) -> None:
-    if config.output_dir.exists() and any(config.output_dir.iterdir()):
-        raise UserError(f"{config.output_dir} is not empty: give a new folder")
+    from verifier.data.io.outputs import check_folder
+
+    check_folder(config.output_dir, "export", ["*"])
 
     import torch
 
@@ -37,10 +38,12 @@ def _export(config: ExportConfig) -> None:
     from verifier.models.io import export
     from verifier.models.io.folders import find_model, hold_checkpoint
     from verifier.models.io.storage import load_model
+    from verifier.models.io.trained_prompts import read_trained_prompts, write_trained_prompts
     from verifier.training.model_folder import export_card, save_new_folder
 
     with hold_checkpoint(config.model_path) as held:
         model, prompt_format = load_model(source := find_model(held)), PromptFormat.load(source)
+        trained = read_trained_prompts(source)
     if not model.head_design.ours:
         raise UserError(f"{source} is in another tool's layout already")
 
@@ -50,6 +53,8 @@ def _export(config: ExportConfig) -> None:
         (folder / "README.md").write_text(export_card(prompt_format, loading), encoding="utf-8")
         if prompt_format:
             prompt_format.save(folder)
+        if trained:
+            write_trained_prompts(folder, trained)
         log.info(loading)
 
     save_new_folder(config.output_dir, write)

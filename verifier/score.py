@@ -18,7 +18,7 @@ class ScoreConfig(ScorerConfig, Columns):
     data_path: str
     """A hub name, a save_to_disk folder, or a file, folder or pattern of files."""
     output_path: Path
-    """A .jsonl or .parquet file."""
+    """A .jsonl or .parquet file: a new one, an earlier output, or the input itself."""
     token_values: bool = False
     """Add each completion token's value and text too."""
     token_offsets: bool = False
@@ -43,13 +43,18 @@ def _score(config: ScoreConfig) -> None:
 
     if not config.prompts_only:
         preflight(config.data_path, config)
+    from verifier.data.io.sources import choose_split, open_splits
+    from verifier.data.io.writers import check_rows_output
     from verifier.inference.base import Extras
-    from verifier.inference.score_file import score_file
+    from verifier.inference.score_file import score_file, scored_output
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
         extras = Extras(config.token_values, config.token_offsets, config.steps, config.turns, config.prompts_only)
-        score_file(config.model_path, config.data_path, config.output_path, config, config, extras, ranks)
+        source = ranks.first_then_rest(lambda: choose_split(open_splits(config.data_path), "train"))
+        output = scored_output(config.output_path, source, config, "score", config.prompts_only)
+        ranks.on_first(lambda: check_rows_output(output, config.data_path))
+        score_file(config.model_path, source, output, config, config, extras, ranks)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from verifier.data.io.outputs import check_not_input, keeping_old
+from verifier.data.io.outputs import Output, check_not_input
 from verifier.data.io.sources import open_splits
 from verifier.runtime.errors import UserError
-from verifier.runtime.files import write_json
 
 
 @pytest.fixture(autouse=True)
@@ -78,10 +77,11 @@ def test_every_replaced_version_is_kept_and_none_is_read_as_data(monkeypatch, li
         monkeypatch.setattr(Path, "hardlink_to", refuse)
     path = Path("out/a.json")
     path.parent.mkdir()
+    output = Output(path, "collect", ["\n"], costly=True)
     for content in (1, 2, 2, 3):
-        with keeping_old(path):
-            write_json(path, content)
-    with pytest.raises(ValueError), keeping_old(path):
-        write_json(path, float("nan"))
+        with output.writing() as draft:
+            draft.write_text(f"{content}\n")
+    with pytest.raises(ValueError), output.writing():
+        raise ValueError
     assert [file.read_text() for file in sorted(path.parent.iterdir())] == ["1\n", "2\n", "3\n"]
     assert open_splits("out")["train"].files == open_splits("out/*")["train"].files == (path,)

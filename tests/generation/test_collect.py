@@ -116,9 +116,7 @@ def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings,
     assert collect(**settings, max_problems=2) == expected[:2]  # An early look throws nothing away.
     journal = next(tmp_path.glob("out.jsonl.partial/*/*.journal"))
     journal.write_bytes(journal.read_bytes()[:-9])  # as a kill in mid-write leaves it
-    process = launch.torchrun("collect", *launch.on_loopback(2), **settings)
-    output = process.communicate(timeout=180)[0]
-    assert process.returncode == 0, output
+    launch.Forked(2, collect_as_a_rank, **settings).succeed()
     assert read_jsonl(settings["output_path"]) == expected
 
 
@@ -197,7 +195,11 @@ def test_work_that_another_version_of_the_grader_labelled_is_not_mixed_in(settin
     assert 1 not in {label for row in collect(**settings) for label in row["labels"]}
 
 
-def stop_before_writing(**settings):
+def collect_as_a_rank(**settings):
     multiprocessing.current_process().daemon = False  # so that it may start the grader's workers
+    launch.command("collect", **settings)
+
+
+def stop_before_writing(**settings):
     collect_job._write = lambda *_: sys.exit(1)
-    collect(**settings)
+    collect_as_a_rank(**settings)

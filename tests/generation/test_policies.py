@@ -66,6 +66,7 @@ def test_samples_follow_their_key_and_not_the_batch(lm):
 @pytest.mark.parametrize("kind", ["vllm", "llama.cpp", "transformers"])
 def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.setenv("OPENAI_BASE_URL", mock_server.url + "/v1")
     mock_server.kind = kind
     with policy(mock_server.url + "/v1/", concurrency=3) as served:
         whole, cut = served.generate([Request([0, 9], 10, 50, (1,)), Request([0, 9], 1, 4, (2,))])
@@ -78,6 +79,27 @@ def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
     assert all(plain in body for body in sent)
     assert len({body["seed"] for body in sent}) == 11
     assert 1 < mock_server.busiest <= 3
+
+
+@pytest.mark.parametrize("owner", ["", "http://127.0.0.1:1/v1", "https://127.0.0.1:{port}", "http://localhost:{port}"])
+def test_a_key_goes_to_no_other_host_port_or_scheme_than_its_owners(mock_server, monkeypatch, owner):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret")
+    monkeypatch.setenv("OPENAI_BASE_URL", owner.format(port=mock_server.server_port))
+    with policy(mock_server.url):
+        assert {body["key"] for body in mock_server.bodies} == {None}
+
+
+@pytest.mark.parametrize(
+    "form", ["http://me:hunter2@", "HTTP://me:hunter2@", "me:hunter2@", "http://me:hunter2/x@", "http://me:hunter2#x@"]
+)
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_a_password_is_sent_and_never_printed(mock_server, form, status):
+    mock_server.statuses = [status] * 6
+    with pytest.raises((UserError, RunError)) as caught:
+        policy(mock_server.url.replace("http://", form))
+    assert "hunter2" not in f"{caught.value} {caught.value.__cause__} {caught.value.__context__}"
+    sent = {"Basic bWU6aHVudGVyMg=="} if form.lower() == "http://me:hunter2@" else set()
+    assert {body["key"] for body in mock_server.bodies} == sent
 
 
 @pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])

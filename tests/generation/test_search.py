@@ -9,6 +9,8 @@ from verifier.generation.config import SearchConfig
 from verifier.generation.policies.base import Continuation
 from verifier.generation.problems import Problem
 
+pytestmark = pytest.mark.usefixtures("forked_graders")
+
 
 class Digits:
     """A policy whose blocks are one token each, 1 to n, and which ends after three."""
@@ -54,9 +56,14 @@ def test_a_roll_out_is_stopped_once_its_value_has_stayed_low():
 @pytest.fixture(scope="module")
 def settings(sorter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("search")
-    launch.command("collect", **sorter, output_path=folder / "data.jsonl")
+    launch.command("collect", **sorter, output_path=folder / "data.jsonl", num_roll_ins=2)
     launch.command(
-        "train", model_path=sorter["policy"], data_path=folder / "data.jsonl", output_dir=folder / "run", num_steps=2
+        "train",
+        model_path=sorter["policy"],
+        data_path=folder / "data.jsonl",
+        output_dir=folder / "run",
+        num_steps=2,
+        total_batch_size=8,
     )
     return sorter | {"model_path": folder / "run", "num_blocks": 6, "beam_width": 2, "block_size": 3}
 

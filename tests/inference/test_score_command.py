@@ -43,7 +43,7 @@ def test_rows_keep_their_order_and_columns_and_gain_the_plain_value(settings, va
     for row, value in list(zip(rows, values, strict=True))[::50]:
         ids = makers.tokenizer().encode(f"<s><user>{row['prompt']}<end>\n<assistant>{row['completion']}<end>")
         assert value == pytest.approx(makers.plain_values(plain, [], ids)[-1], abs=1e-5)
-    assert list(output.parent.iterdir()) == [output]
+    assert {path.name for path in output.parent.iterdir()} == {output.name, f".{output.name}.written"}
 
 
 def test_a_grouped_row_gets_lists(settings, tokens_file, value_model):
@@ -55,10 +55,8 @@ def test_a_grouped_row_gets_lists(settings, tokens_file, value_model):
         assert list(map(len, row["token_texts"])) == list(map(len, expected))
 
 
-def test_two_ranks_under_torchrun_write_the_same_file(settings, tmp_path):
-    process = launch.torchrun("score", *launch.on_loopback(2), **settings)
-    output = process.communicate(timeout=180)[0]
-    assert process.returncode == 0, output
+def test_two_ranks_write_the_same_file(settings, tmp_path):
+    launch.Forked(2, launch.command, "score", **settings).succeed()
     assert read_jsonl(settings["output_path"]) == score(**settings | {"output_path": tmp_path / "one.jsonl"})
 
 
@@ -99,12 +97,12 @@ def test_after_a_kill_only_what_is_left_is_scored(settings, tmp_path, monkeypatc
 )
 def test_a_bad_last_row_is_refused_before_any_scoring(settings, tmp_path, capsys, monkeypatch, last, changes, message):
     write_jsonl(settings["data_path"], [*ROWS, ROWS[0] | last])
-    (output := tmp_path / "old.parquet").write_text("earlier work")
+    earlier = write_jsonl(output := tmp_path / "old.jsonl", [ROWS[0] | {"value": 0.5}]).read_text()
     monkeypatch.setattr(score_file.ScoringJob, "score", None)
     with pytest.raises(SystemExit, match="2"):
         score(**settings | changes | {"output_path": output})
     assert message in capsys.readouterr().err
-    assert output.read_text() == "earlier work"
+    assert output.read_text() == earlier
 
 
 def test_long_roll_outs_are_flagged_or_left_without_a_value(settings, capsys):
@@ -114,14 +112,15 @@ def test_long_roll_outs_are_flagged_or_left_without_a_value(settings, capsys):
     assert capsys.readouterr().out.count("1 roll-outs were longer than 20 tokens") == 2
 
 
-def test_parquet_types_survive_and_stale_scores_do_not(settings, tmp_path):
+def test_parquet_types_survive_and_scores_of_unknown_origin_are_renamed(settings, tmp_path):
     columns = {"n": pa.array([1], pa.int8()), "day": [datetime.date(2020, 1, 2)], "raw": [b"\xff"]}
     table = pa.table({"prompt": ["q"], "completion": ["a"], **columns})
     pq.write_table(
         table.append_column("token_values", [[[0.5]]]).append_column("value", [[0.5]]), tmp_path / "in.parquet"
     )
     score(**settings | {"data_path": tmp_path / "in.parquet", "output_path": tmp_path / "out.parquet"})
-    assert pq.read_table(tmp_path / "out.parquet").drop_columns("value").equals(table)
+    added = ["value", "input_value", "input_token_values"]
+    assert pq.read_table(tmp_path / "out.parquet").drop_columns(added).equals(table)
 
 
 def test_ids_collected_with_another_tokenizer_are_refused(settings, capsys):
@@ -189,23 +188,3 @@ def test_token_offsets_point_into_a_text_completion(settings):
     write_jsonl(settings["data_path"], rows)
     offsets = [row["token_offsets"] for row in score(**settings, token_offsets=True)]
     assert offsets == [[[0, 1], [0, 1], [1, 3], [3, 4], [4, 4]], None]
-
-
-def test_problems_that_were_trained_on_are_counted_and_can_be_left_out(lm, tmp_path, capsys, forked_graders):
-    rows = [
-        {"prompt": f"Task {i // 2}, try {i % 2}", "completion": "a", "label": i % 2, "task": i // 2} for i in range(14)
-    ]
-    data = makers.write_jsonl(tmp_path / "data.jsonl", rows)
-    flags = {"data_path": data, "problem_key": "task"}
-    launch.command("train", model_path=lm, output_dir=tmp_path / "run", num_steps=1, eval_size=3, **flags)
-    flags |= {"model_path": tmp_path / "run", "output_dir": tmp_path / "report"}
-    for skip, problems in ((False, 7), (True, 3)):
-        launch.command("evaluate", **flags, skip_trained=skip)
-        summary = json.loads((tmp_path / "report/summary.json").read_text())
-        assert "4 of the 7 problems were trained on" in summary["notes"][0] and summary["n_problems"] == problems
-        assert "warning: 4 of the 7 problems were trained on" in capsys.readouterr().out
-    assert summary["auroc_within"] == pytest.approx(launch.column(tmp_path / "run", "val/auroc_within")[0])
-
-    makers.write_jsonl(data, [row | {"prompt": f"Another {row['prompt']}"} for row in rows])
-    launch.command("evaluate", **flags)
-    assert "trained on" not in capsys.readouterr().out

@@ -183,7 +183,7 @@ def test_an_export_that_has_no_layout_or_would_overwrite_is_refused(tmp_path, va
     Trainer.from_pretrained(makers.save_lm(tmp_path / "lm", "llama")).save(tmp_path / "llama")
     for model, output, message in [
         (tmp_path / "llama", tmp_path / "out", "head on llama"),
-        (value_model, tmp_path / "llama", "not empty"),
+        (value_model, tmp_path / "llama", "did not write"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             launch.command("export", model_path=model, output_dir=output, to="reward-model")

@@ -295,7 +295,7 @@ def test_a_run_outlives_its_base_model(train, lm, tmp_path):
 
 
 def test_a_models_folder_is_not_taken_as_the_run_folder(refused, lm):
-    assert "not a run's" in refused(output_dir=lm)
+    assert "holds config.json, which this `verifier train` did not write" in refused(output_dir=lm)
 
 
 def spoil_steps(monkeypatch, bad_steps):

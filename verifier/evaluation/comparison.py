@@ -1,6 +1,6 @@
 """Several scorings' metrics side by side, with a paired bootstrap interval on each difference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,11 @@ from verifier.evaluation.pairs import Pairs
 from verifier.runtime.console import log, printable, show_table
 
 
-def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
-    """`sides` are aligned, and `outcomes` holds the roll-outs that all of them have a value for."""
+def compare(sides: list[Side], outcomes: Outcomes, left_out: Collection[int], flattered: bool) -> dict[str, Any]:
+    """`sides` are aligned, and `outcomes` holds the roll-outs that all have a value for, less those `left_out`.
+
+    `flattered`: a side was trained on some of them, so no difference gets an interval, or a verdict.
+    """
     targets, problems = outcomes.targets, outcomes.problems
     scores = [side.values[outcomes.order] for side in sides]
     groups = metrics.by_problem(problems)
@@ -24,7 +27,7 @@ def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
 
     notes = []
     for side in sides:
-        if lacking := int(np.isnan(side.values).sum()):
+        if lacking := int(np.isnan(np.delete(side.values, list(left_out))).sum()):
             notes.append(f"{side.name} has no value for {lacking:,} roll-outs, which are left out of every side.")
         if side.truncated:
             notes.append(f"{side.name} scored only the start of {side.truncated:,} roll-outs.")
@@ -32,14 +35,15 @@ def compare(sides: list[Side], outcomes: Outcomes) -> dict[str, Any]:
             notes.append(f"mse_ratio is not compared, as the scores of {side.name} are not all from 0 to 1.")
     if outcomes.first_errors is not None:
         notes.append("The process F1 is not compared, as its threshold depends on the scale.")
-    return {
-        "names": [side.name for side in sides],
+    probabilities = all(side.probabilities for side in sides)
+    compared = {
         "auroc_within": _paired([metrics.aurocs_within(x, targets, problems) for x in scores]),
         "auroc_last": _aurocs(scores, targets, problems),
-        "best_of_n": best_of_n,
-        "mse_ratio": _mse_ratios(scores, targets, problems) if all(side.probabilities for side in sides) else None,
-        "notes": notes,
+        "mse_ratio": _mse_ratios(scores, targets, problems) if probabilities else None,
     }
+    for metric in filter(None, [*compared.values(), *best_of_n.values()]) if flattered else ():
+        metric["intervals"] = [None] * len(sides)
+    return {"names": [side.name for side in sides], **compared, "best_of_n": best_of_n, "notes": notes}
 
 
 def _paired(per_problem: list[list[float]]) -> dict[str, Any] | None:

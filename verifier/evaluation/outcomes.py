@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -49,12 +49,15 @@ class Outcomes:
         return success(self.labels)
 
 
-def gather_outcomes(roll_outs: Iterator[ScoredRollOut], step_threshold: float) -> Outcomes:
+def gather_outcomes(
+    roll_outs: Iterator[ScoredRollOut], step_threshold: float, left_out: Container[int] = ()
+) -> Outcomes:
+    """`left_out` holds places among the roll-outs."""
     counts: Counter[str] = Counter()
     problem_numbers: dict[object, int] = {}
     entries, found, token_scores, lengths, contents = [], [], [], [], []
     errors: list[tuple[int | None, int | None]] = []
-    numbered = enumerate(roll_outs)
+    numbered = ((order, item) for order, item in enumerate(roll_outs) if order not in left_out)
     grader = Grader("math", answers.TIME_LIMIT)
     with grader.workers, progress(None, every=10) as report:
         answer_groups = AnswerGroups(grader.workers)

@@ -19,6 +19,8 @@ def verdict_sentences(summary: dict[str, Any]) -> tuple[str, str]:
         finding = "beats both a random pick and length"
     elif summary["verdict"] == "worse":
         finding = "does worse than a random pick"
+    elif summary["includes_trained"]:
+        finding = "cannot be judged on problems that it was trained on"
     elif intervals["auroc_within"][0] > 0.5:
         finding = "beats a random pick, but " + ("loses to length" if high < 0 else "is not shown to beat length")
     else:

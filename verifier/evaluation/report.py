@@ -17,7 +17,6 @@ from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.printout import mse_ratio_warning, verdict_sentences
 from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.evaluation.summary import METHODS, groups_differ, with_interval
-from verifier.runtime.files import atomic
 
 _COLOURS = dict(zip(METHODS, ["#1769c2", "#00917c", "#d9730d", "#a0549e", "#777"], strict=True))
 _MIN_BIN_COUNT, _MIN_BIN_FRACTION = 20, 0.005
@@ -72,7 +71,7 @@ def write_report(
         calibration=_calibration_chart(summary["calibration"]) if probabilities else None,
         excerpts=choose_excerpts(outcomes, roll_outs, probabilities),
     )
-    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="replace") as file:
+    with path.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(page)
 
 

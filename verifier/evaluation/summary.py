@@ -32,7 +32,8 @@ _NOTES = {
 }
 
 
-def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
+def summarize(outcomes: Outcomes, probabilities: bool = True, flattered: bool = False) -> dict[str, Any]:
+    """`flattered`: the model was trained on some of these problems, so doing well on them shows nothing."""
     values, targets, problems = outcomes.values, outcomes.targets, outcomes.problems
     groups = metrics.by_problem(problems)
     within = metrics.aurocs_within(values, targets, problems)
@@ -85,7 +86,8 @@ def summarize(outcomes: Outcomes, probabilities: bool = True) -> dict[str, Any]:
         if process["process_f1"] is None:
             notes.append("The F1 needs solutions both with and without an error.")
     return {
-        "verdict": _verdict(within_estimate, over_length),
+        "verdict": _verdict(within_estimate, None if flattered else over_length),
+        "includes_trained": flattered,
         **process,
         "n_problems": len(groups),
         "n_rollouts": len(values),

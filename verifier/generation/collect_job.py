@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.io.outputs import check_not_input, keeping_old
+from verifier.data.io.outputs import Output
 from verifier.data.io.readers import Row
-from verifier.data.io.writers import check_output_path, write_rows
+from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.layouts import COLLECTED
 from verifier.generation.config import CollectConfig
 from verifier.generation.policies.base import Policy, Request
 from verifier.generation.policies.loading import open_policy, policy_format
@@ -96,8 +97,8 @@ class Collector:
 
 
 def collect(config: CollectConfig, ranks: Ranks) -> None:
-    check_output_path(config.output_path)
-    check_not_input(config.data_path, config.output_path)
+    output = Output(config.output_path, "collect", {"roll_outs_ids", *COLLECTED}, costly=True)
+    ranks.on_first(lambda: check_rows_output(output, config.data_path))
     prompt_format = ranks.first_then_rest(lambda: policy_format(config, config.system_prompt))
     problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=True))
     with ExitStack() as stack:
@@ -131,10 +132,12 @@ def collect(config: CollectConfig, ranks: Ranks) -> None:
         overlap = min(policy.overlap for policy in policies.values())
         work_through(problems, journal, collector.solve, describe, batch_size, overlap)
         ranks.wait_for_all()
-        ranks.on_first(lambda: _write(config, prompt_format, problems, journal))
+        ranks.on_first(lambda: _write(output, config, prompt_format, problems, journal))
 
 
-def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Problem], journal: Journal) -> None:
+def _write(
+    output: Output, config: CollectConfig, prompt_format: PromptFormat, problems: list[Problem], journal: Journal
+) -> None:
     journal.scan()
     kept, labels, failures = [], Counter[float](), []
     for problem in problems:
@@ -158,8 +161,7 @@ def _write(config: CollectConfig, prompt_format: PromptFormat, problems: list[Pr
             del result["failures"]
             yield {"prompt": problem.prompt, "answer": problem.answer, **result, **record}
 
-    with keeping_old(config.output_path):
-        write_rows(config.output_path, rows)
+    write_rows(output, rows)
     counts = f"{labels.total():,} roll-outs of {len(kept):,} problems ({len(problems) - len(kept):,} dropped)"
     log.info("Wrote %s: %s; %s", config.output_path, counts, _label_mix(labels))
 

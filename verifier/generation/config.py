@@ -14,7 +14,7 @@ class GenerationConfig:
     data_path: str
     """The problems: a hub name, a save_to_disk folder, or files."""
     output_path: Path
-    """A .jsonl or .parquet file, outside the input. A file that it replaces is set aside."""
+    """A .jsonl or .parquet file, outside the input. An earlier output there is set aside."""
     prompt_key: str | None = None
     """The column of prompts. By default `prompt`, `question` or `problem`."""
     messages_key: str | None = None

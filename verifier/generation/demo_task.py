@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
 DIGITS = 6
 _ALPHABET = "123456789"
 _SPECIAL = ["<|user|>", "<|assistant|>", "<|end|>"]
-_TEMPLATE = (
+TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% if m.role == 'assistant' %}<|end|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
@@ -50,8 +50,8 @@ def make_policy(folder: Path, problems: list[dict[str, str]], seed: int, accurac
         optimizer.zero_grad()
         losses.mean().backward()
         optimizer.step()
+    tokenizer.save_pretrained(folder)  # First, as its template marks the folder as the demo's.
     policy.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def _make_tokenizer() -> Any:
@@ -59,5 +59,5 @@ def _make_tokenizer() -> Any:
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(_SPECIAL)
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
+        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=TEMPLATE
     )

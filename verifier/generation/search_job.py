@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.io.outputs import check_not_input, keeping_old
-from verifier.data.io.writers import check_output_path, write_rows
+from verifier.data.io.outputs import Output, check_not_input
+from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import success
 from verifier.data.reasoning import after_reasoning
 from verifier.data.render.prompt_format import PromptFormat
@@ -26,7 +26,7 @@ from verifier.inference.engine import load_on_every_rank
 from verifier.inference.scorer import Scorer
 from verifier.runtime.console import log, show_table
 from verifier.runtime.errors import UserError
-from verifier.runtime.files import write_json
+from verifier.runtime.files import as_json
 from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
 from verifier.runtime.workers import Failure
@@ -122,8 +122,11 @@ class Searcher:
 
 
 def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
-    check_output_path(config.output_path)
-    check_not_input(config.data_path, config.output_path, config.summary_path)
+    rows_file = Output(config.output_path, "search", ["completions", "stopped", "best", "voted"], costly=True)
+    summary_file = Output(config.summary_path, "search", ['"n_problems"', '"grader_failures"'], costly=True)
+    check_not_input(config.data_path, summary_file.path)
+    check_rows_output(rows_file, config.data_path)
+    summary_file.check()
     options = ScorerConfig(
         tokenizer_path=config.tokenizer_path,
         max_length=config.max_length,
@@ -156,7 +159,7 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
         batch_size = max(1, config.concurrency // config.num_blocks)
         work_through(problems, journal, searcher.solve, describe, batch_size, policy.overlap)
         ranks.wait_for_all()
-        return ranks.on_first(lambda: _write(config, problems, journal))
+        return ranks.on_first(lambda: _write(rows_file, summary_file, config, problems, journal))
 
 
 def _failures(graded: Graded) -> list[str]:
@@ -183,15 +186,14 @@ def _search_result(found: Graded, generated: int) -> dict[str, Any]:
     return {"row": row, "metrics": metrics, "failures": _failures(found)}
 
 
-def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> dict[str, Any]:
+def _write(
+    rows_file: Output, summary_file: Output, config: SearchConfig, problems: list[Problem], journal: Journal
+) -> dict[str, Any]:
     journal.scan()
-    with keeping_old(config.output_path):
-        write_rows(
-            config.output_path,
-            lambda: (
-                {"prompt": p.prompt, "answer": p.answer, **p.options, **journal.read(p.key)["row"]} for p in problems
-            ),
-        )
+    write_rows(
+        rows_file,
+        lambda: ({"prompt": p.prompt, "answer": p.answer, **p.options, **journal.read(p.key)["row"]} for p in problems),
+    )
     metrics, failures = [], []
     for problem in problems:
         result = journal.read(problem.key)
@@ -200,8 +202,8 @@ def _write(config: SearchConfig, problems: list[Problem], journal: Journal) -> d
     if failures:
         log.warning(f"the grader failed {len(failures):,} times; the metrics omit those problems. First: {failures[0]}")
     summary = _summarize(metrics) | {"grader_failures": len(failures)}
-    with keeping_old(config.summary_path):
-        write_json(config.summary_path, summary)
+    with summary_file.writing() as draft:
+        draft.write_text(as_json(summary))
     _show(summary, config)
     log.info("Wrote %s and %s", config.output_path, config.summary_path.name)
     return summary

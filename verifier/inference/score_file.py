@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from datetime import timedelta
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +14,16 @@ import numpy as np
 from verifier.data.batching.token_table import CACHE_VERSION
 from verifier.data.columns import SCORE_COLUMNS, Columns
 from verifier.data.example import Example
-from verifier.data.io.outputs import check_not_input
+from verifier.data.io.outputs import Output, written_columns
 from verifier.data.io.readers import Row
-from verifier.data.io.sources import Source, choose_split, open_splits
-from verifier.data.io.writers import check_output_path, write_rows
+from verifier.data.io.sources import Source
+from verifier.data.io.writers import write_rows
 from verifier.data.rows.layouts import COLLECTED, Group, read_group, read_prompt_group
 from verifier.inference.base import Extras, Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, load_on_every_rank
-from verifier.models.io.trained_prompts import read_trained_prompts
+from verifier.models.io.trained_prompts import TRAINED_COLUMN, read_trained_prompts, trained_problems
 from verifier.runtime.console import log, progress
 from verifier.runtime.errors import UserError, located
 from verifier.runtime.hardware import is_gpu
@@ -46,36 +47,40 @@ class ScoringJob:
     encoder: Encoder
     engine: Engine
     extras: Extras
-    left_out: frozenset[int] = frozenset()
-    """Problems."""
+    trained: frozenset[int] = frozenset()
+    """The problems that the model was trained on."""
+    skips_trained: bool = False
+    """They get no values."""
+
+    @property
+    def added_columns(self) -> list[str]:
+        if self.extras.prompts_only:
+            return ["prompt_value"]
+        wanted = {"value": True, TRAINED_COLUMN: True, "truncated": self.encoder.overlong == "truncate"}
+        wanted |= dict.fromkeys(["token_values", "token_texts", "token_mask"], self.extras.token_values)
+        wanted |= {"step_values": self.columns.steps, "turn_values": self.extras.turns}
+        return [name for name, added in (wanted | {"token_offsets": self.extras.offsets}).items() if added]
+
+    def rows(self) -> Iterator[InputRow]:
+        for place, row in self.source.rows(self.columns):
+            with located(place):
+                group = (read_prompt_group if self.extras.prompts_only else read_group)(row, self.columns)
+            yield InputRow(place, row, group)
+
+    def skips(self, entry: InputRow) -> bool:
+        return self.skips_trained and entry.group.problem in self.trained
 
     def chunks(self) -> Iterator[list[InputRow]]:
         chunk: list[InputRow] = []
         count = size = 0
-        for place, row in self.source.rows(self.columns):
-            with located(place):
-                group = (read_prompt_group if self.extras.prompts_only else read_group)(row, self.columns)
-            if group.problem in self.left_out:
-                continue
-            chunk.append(InputRow(place, row, group))
-            count, size = count + max(1, len(group.completions)), size + group.size
+        for entry in filterfalse(self.skips, self.rows()):
+            chunk.append(entry)
+            count, size = count + max(1, len(entry.group.completions)), size + entry.group.size
             if count >= _CHUNK_ROLL_OUTS or size >= (_GPU_CHUNK if is_gpu(self.engine.device) else _CPU_CHUNK):
                 yield chunk
                 chunk, count, size = [], 0, 0
         if chunk:
             yield chunk
-
-    def trained_problems(self) -> tuple[frozenset[int], int]:
-        """Those that the model was trained on, and the number of all. Trials of two tasks can begin alike by chance,
-        so a problem counts if most of its rows have a prompt that was trained on.
-        """
-        prompts = read_trained_prompts(self.engine.folder) if self.engine.folder else set()
-        lead: Counter[int] = Counter()
-        for chunk in self.chunks() if prompts else ():
-            for _, _, group in chunk:
-                if group.problem:
-                    lead[group.problem] += 1 if group.prompt in prompts else -1
-        return frozenset(problem for problem, count in lead.items() if count > 0), len(lead)
 
     def encode(self, chunk: list[InputRow]) -> list[Example | None]:
         places = [entry.place for entry in chunk for _ in entry.group.completions]
@@ -112,7 +117,7 @@ class ScoringJob:
             if prompt_format := self.encoder.prompt_format:
                 added["token_texts"] = [item and prompt_format.token_texts(item.ids[item.start :]) for item in encoded]
             masks = [_token_mask(item) if item else None for item in encoded]
-            if "token_mask" in entry.row or any(0 in mask for mask in masks if mask):
+            if any(0 in mask for mask in masks if mask):
                 added["token_mask"] = masks
         if self.extras.offsets:
             added["token_offsets"] = [x.offsets.tolist() if x and x.offsets is not None else None for x in encoded]
@@ -125,7 +130,7 @@ class ScoringJob:
         rows, formats = 0, set()
         for number, chunk in enumerate(self.chunks()):
             if number == 0 and not self.extras.prompts_only:
-                _warn_about(chunk[0], self.columns)
+                _warn_of_steps(chunk[0], self.columns)
             if journal.is_mine(number) and number not in journal:
                 self.encode(chunk)
             for place, row, _ in chunk:
@@ -150,80 +155,92 @@ class ScoringJob:
                     left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
                     report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
 
-    def write(self, journal: Journal, output: Path, stamp: str) -> None:
+    def plan_columns(self, output: Output) -> dict[str, str | None]:
+        """What becomes of the input's columns that this scoring's would replace, or would be mistaken for."""
+        needed, names, look_written = self.added_columns, set[str](), True
+        for _, row in self.source.rows(self.columns):
+            names.update(row)
+            look_written = look_written and _is_value(row.get(needed[0], "absent"))
+        written = written_columns(self.source.files)
+        if needed[0] == "value" and "value" in names:
+            needed += [name for name in SCORE_COLUMNS if name not in needed and (look_written or name in written)]
+        if taken := [name for name in needed if name in names and self.columns.knows(name)]:
+            raise UserError(f"scoring writes a column {taken[0]!r}, and a flag names the input's: rename that one")
+        return output.plan_columns(needed, names, written, look_written)
+
+    def write(self, journal: Journal, output: Output, plan: dict[str, str | None], stamp: str) -> None:
         counts: Counter[str] = Counter()
+        added_columns = written_columns(self.source.files) - plan.keys() | set(self.added_columns)
+
+        def scores() -> Iterator[Row]:
+            counts.clear()
+            for part in map(journal.read, range(len(journal))):
+                counts.update(part["counts"])
+                yield from part["rows"]
 
         def rows() -> Iterator[Row]:
-            counts.clear()
-            for number, chunk in enumerate(self.chunks()):
-                part = journal.read(number)
-                counts.update(part["counts"])
-                for entry, added in zip(chunk, part["rows"], strict=True):
-                    stale = SCORE_COLUMNS if "value" in entry.row and "value" in added else ()
-                    yield {name: cell for name, cell in entry.row.items() if name not in stale} | added
+            scored = scores()
+            for entry in self.rows():
+                kept = {new: cell for name, cell in entry.row.items() if (new := plan.get(name, name)) is not None}
+                added = dict.fromkeys(self.added_columns) if self.skips(entry) else next(scored)
+                yield kept | added | ({TRAINED_COLUMN: entry.group.problem in self.trained} if self.trained else {})
 
         if self.source.stamp != stamp:
             raise UserError(f"{self.source.name} changed while it was being scored: run again")
         journal.scan()
-        write_rows(
-            output,
-            rows,
-            [
-                field
-                for schema in self.source.schemas
-                for field in schema
-                if field.name not in (*SCORE_COLUMNS, "prompt_value")
-            ],
-        )
-        log.info(f"Wrote {output}: {counts.total():,} roll-outs")
+        known = [field for schema in self.source.schemas for field in schema if field.name not in plan]
+        write_rows(output, rows, known, added_columns)
+        log.info(f"Wrote {output.path}: {counts.total():,} roll-outs")
         for fate, why in (("truncated", ""), ("skipped", " or all masked")):
             if counts[fate]:
                 limit = self.encoder.max_length
                 log.warning(f"{counts[fate]:,} roll-outs were longer than {limit} tokens{why}, and were {fate}")
 
 
+def scored_output(path: Path, source: Source, columns: Columns, command: str, prompts_only: bool = False) -> Output:
+    """A file of scores looks like the input, with a column more."""
+    first_row = next((row for _, row in source.rows(columns)), {})
+    marks = {*first_row} - {*SCORE_COLUMNS, TRAINED_COLUMN} | {"prompt_value" if prompts_only else "value"}
+    in_place = command == "score" and path.exists() and any(x.exists() and path.samefile(x) for x in source.files)
+    return Output(path, command, marks, in_place=in_place)
+
+
 def score_file(
     model_path: str,
-    data_path: str,
-    output: Path,
+    source: Source,
+    output: Output,
     columns: Columns,
     config: ScorerConfig,
     extras: Extras,
     ranks: Ranks,
     skip_trained: bool = False,
-) -> str | None:
-    """Returns what a reader of the output should know about problems that the model was trained on."""
-    check_output_path(output)
-    check_not_input(data_path, output, in_place=True)
-    source = ranks.first_then_rest(lambda: choose_split(open_splits(data_path), "train"))
+) -> None:
+    """`skip_trained` gives no values to the problems that the model was trained on, unless that is all of them."""
     encoder, engine = load_on_every_rank(model_path, config, ranks)
     encoder.check(extras)
     if warning := encoder.warning(extras):
         log.warning("%s", warning)
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
-    trained, problems = job.trained_problems()
-    note = f"{len(trained):,} of the {problems:,} problems were trained on" if trained else None
-    if note and skip_trained:
-        if len(trained) == problems:
-            raise UserError(f"{note}, so --skip-trained leaves none")
-        job, note = replace(job, left_out=trained), f"{note}, and are left out"
-    elif note:
-        note += ", which flatters the model. `evaluate --model-path ... --skip-trained` leaves them out"
-    if note:
-        log.warning("%s", note)
+    plan = ranks.on_first(lambda: job.plan_columns(output))
+    if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):
+        trained, problems = trained_problems((entry.group for entry in job.rows()), prompts)
+        job = replace(job, trained=trained, skips_trained=skip_trained and len(trained) < problems)
+        if trained:
+            log.info(
+                f"{len(trained):,} of the {problems:,} problems were trained on, as the column {TRAINED_COLUMN} says"
+            )
     identity = [
         [CACHE_VERSION, stamp, *(getattr(columns, field.name) for field in fields(Columns))],
         [engine.weights, encoder.prompt_format and encoder.prompt_format.fingerprint, engine.temperature],
         [encoder.max_length, encoder.overlong, encoder.truncation, engine.model.compute_dtype, ranks.device.type],
-        [*extras, repr(encoder.record), skip_trained],
+        [*extras, repr(encoder.record), job.skips_trained and sorted(job.trained)],
     ]
     log.info("Scoring %s", source.name)
-    with open_journal(output, identity, ranks) as journal:
+    with open_journal(output.path, identity, ranks) as journal:
         total = ranks.together(lambda: job.check(journal))[0]
         job.work(journal, total)
         ranks.wait_for_all()
-        ranks.on_first(lambda: job.write(journal, output, stamp))
-    return note
+        ranks.on_first(lambda: job.write(journal, output, plan, stamp))
 
 
 def _step_values(score: Score | None, steps: int) -> list[float | None] | None:
@@ -237,10 +254,13 @@ def _token_mask(item: Example) -> list[int]:
     return np.isin(np.arange(item.start, len(item.ids)), item.written).astype(int).tolist()
 
 
-def _warn_about(first: InputRow, columns: Columns) -> None:
-    if "value" in first.row:
-        stale = ", ".join(name for name in SCORE_COLUMNS if name in first.row)
-        log.warning("the input has columns of an earlier scoring, which give way to this one's: %s", stale)
+def _is_value(cell: Any) -> bool:
+    if isinstance(cell, list):
+        return all(map(_is_value, cell))
+    return cell is None or (isinstance(cell, float) and 0 <= cell <= 1)
+
+
+def _warn_of_steps(first: InputRow, columns: Columns) -> None:
     label = None if first.group.pair else columns.find("label", first.row)
     if label and len(first.group.completions) > 1 and not isinstance(first.row[label], list):
         log.warning("%s has one label and a list of completions. If that is a list of steps, pass --steps", first.place)

@@ -30,19 +30,35 @@ def publish(draft: Path, final: Path) -> None:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, as to a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which becomes `path` if the block succeeds."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        yield draft
-        publish(draft, path)
+        with naming(path):
+            yield draft
+            publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def as_json(content: Any) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        draft.write_text(as_json(content))
 
 
 def stamp(path: Path) -> tuple[str, int, int, int]:
@@ -59,9 +75,9 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def claim(folder: Path) -> filelock.BaseFileLock:
+def claim(folder: Path, name: str = ".lock") -> filelock.BaseFileLock:
     """Make `folder` and keep other processes out of it. The system drops the lock when its owner dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / name, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

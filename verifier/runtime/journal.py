@@ -5,13 +5,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from verifier.runtime.console import log
+from verifier.runtime.files import naming
 from verifier.runtime.ranks import Ranks
 
 
@@ -38,7 +39,7 @@ class Journal:
         return number % self._ranks.size == self._ranks.rank
 
     def write(self, parts: dict[int, Any]) -> None:
-        with self._file.open("ab") as file:
+        with naming(self._file), self._file.open("ab") as file:
             for number, content in parts.items():
                 line = f"{number} {json.dumps(content)}\n".encode()
                 file.write(xxhash.xxh3_64_hexdigest(line).encode() + b" " + line)
@@ -81,7 +82,7 @@ def open_journal(output: Path, identity: object, ranks: Ranks) -> Iterator[Journ
             yield journal
         except BaseException:
             if ranks.size == 1 and not any(root.glob("*/*.journal")):
-                shutil.rmtree(root, ignore_errors=True)
+                _tidy(root, folder)
             raise
         ranks.on_first(lambda: _tidy(root, folder if journal.all_read else None))
 
@@ -91,6 +92,9 @@ def _tidy(root: Path, used: Path | None) -> None:
     if used:
         shutil.rmtree(used, ignore_errors=True)
     if not any(root.glob("*/*.journal")):
-        shutil.rmtree(root, ignore_errors=True)
+        (root / ".lock").unlink(missing_ok=True)
+        for folder in [*root.glob("[0-9a-f]" * 16), root]:
+            with suppress(OSError):  # Whatever else it holds is not ours.
+                folder.rmdir()
     else:
         log.info("%s holds work that is not in this output. Delete it once you have no use for it.", root)

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verifier.data.io.arrow import JSON, holds, unite, without_padding
+from verifier.data.io.outputs import Output, check_not_input
 from verifier.data.io.readers import Row
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import atomic
@@ -19,14 +20,25 @@ _ROW_GROUP_BYTES = 1 << 22
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def check_output_path(path: Path) -> None:
-    if path.suffix.lower() not in (".jsonl", ".parquet") or path.is_dir():
-        raise UserError(f"--output-path must name a .jsonl or a .parquet file, and is {path}")
+def check_rows_output(output: Output, data_path: str) -> None:
+    if output.path.suffix.lower() not in (".jsonl", ".parquet") or output.path.is_dir():
+        raise UserError(f"--output-path must name a .jsonl or a .parquet file, and is {output.path}")
+    check_not_input(data_path, output.path, in_place=output.in_place)
+    output.check()
 
 
-def write_rows(path: Path, rows: Callable[[], Iterable[Row]], known: Iterable[pa.Field] = ()) -> None:
-    """`rows` is called again for Parquet, first to find the types of the columns that `known` does not give."""
-    with atomic(path) as draft:
+def write_rows(
+    output: Output | Path,
+    rows: Callable[[], Iterable[Row]],
+    known: Iterable[pa.Field] = (),
+    added: Collection[str] = (),
+) -> None:
+    """`rows` is called again for Parquet, first to find the types of the columns that `known` does not give.
+
+    A bare path is for scratch files, which need no guard.
+    """
+    path, writing = (output.path, output.writing(added)) if isinstance(output, Output) else (output, atomic(output))
+    with writing as draft:
         if path.suffix.lower() == ".jsonl":
             # Half a character, which UTF-8 cannot hold, comes out as the JSON escape that it came in as.
             with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:

@@ -1,5 +1,6 @@
 """From what the user typed to a policy, and to the prompt format that goes with it."""
 
+import re
 from contextlib import closing
 
 import torch
@@ -47,4 +48,5 @@ def open_policy(
 
 
 def _is_url(name: str) -> bool:
-    return name.startswith(("http://", "https://"))
+    """Or an attempt at one, which a message about a missing model would print with its password."""
+    return bool(re.search(r"://|:.*@", name))

@@ -24,6 +24,7 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
+_OPENAI = "https://api.openai.com"
 _SGLANG_RESERVE = 8  # It keeps back a few tokens of the context that it states.
 _PROBE = "".join(PROBES) * 2
 
@@ -32,13 +33,31 @@ class _Refusal(RunError):
     """The server will not take this request, so sending it again is no use."""
 
 
+def _parsed(text: str, name: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):  # Its message may quote a part of a password.
+        url = httpx.URL(text)
+        if url.scheme in ("http", "https") and url.host and "@" not in url.path:
+            return url
+    raise UserError(f"{name} must be http(s)://HOST:PORT, with any /, ? or # in a password percent-encoded")
+
+
+def _origin(url: httpx.URL) -> str:
+    return f"{url.scheme}://{url.netloc.decode()}"
+
+
 class Server:
     def __init__(self, address: str, config: GenerationConfig) -> None:
-        url, _, model = address.partition("#")
-        self.url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        text, _, model = address.partition("#")
+        url = _parsed(text, "a policy's URL")
+        self.url = f"{_origin(url)}{url.path}".rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        """Without a password, so that it may be printed."""
         key = os.environ.get("OPENAI_API_KEY")
+        is_for_it = key and _origin(url) == _origin(
+            _parsed(os.environ.get("OPENAI_BASE_URL") or _OPENAI, "OPENAI_BASE_URL")
+        )
         self.http = httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            auth=(url.username, url.password) if url.userinfo else None,
+            headers={"Authorization": f"Bearer {key}"} if is_for_it else {},
             timeout=httpx.Timeout(config.request_timeout, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
@@ -77,7 +96,10 @@ class Server:
         response = self.http.request("POST" if body else "GET", f"{self.url}/{route}", json=body)
         said = f"{response.status_code} {response.text[:300]!r}"
         if response.status_code in (401, 403):
-            raise UserError(f"the policy server at {self.url} answered {said}: set OPENAI_API_KEY")
+            raise UserError(
+                f"the policy server at {self.url} answered {said}. "
+                f"Put its key in OPENAI_API_KEY, and name the key's host with OPENAI_BASE_URL={self.url}/v1"
+            )
         if response.status_code in (408, 429) or response.is_server_error:
             raise httpx.HTTPError(said)
         with suppress(ValueError):

@@ -1,12 +1,16 @@
 """Which prompts a checkpoint was trained on, as hashes, so that an evaluation can tell when it is flattered."""
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Container, Iterable
 from pathlib import Path
 
+from verifier.data.rows.layouts import Group
 from verifier.runtime.errors import UserError
 
 FILE = "trained_prompts.json"
+TRAINED_COLUMN = "trained_on"
+"""In a scored file: true in the rows of a problem that the model was trained on."""
 
 
 def write_trained_prompts(folder: Path, prompts: Iterable[int]) -> None:
@@ -21,3 +25,15 @@ def read_trained_prompts(folder: Path) -> set[int]:
         return set()
     except (ValueError, TypeError) as error:
         raise UserError(f"{folder / FILE} is damaged: {error}") from error
+
+
+def trained_problems(groups: Iterable[Group], prompts: Container[int | None]) -> tuple[frozenset[int], int]:
+    """Those that were trained on, and the number of all.
+
+    Trials of two tasks can begin alike by chance, so a problem counts if most of its rows have one of `prompts`.
+    """
+    lead: Counter[int] = Counter()
+    for group in groups:
+        if group.problem:
+            lead[group.problem] += 1 if group.prompt in prompts else -1
+    return frozenset(problem for problem, count in lead.items() if count > 0), len(lead)

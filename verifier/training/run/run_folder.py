@@ -5,10 +5,10 @@ from typing import Self
 
 from torch import Tensor
 
+from verifier.data.io.outputs import check_folder, has_marks
 from verifier.models.io.folders import VALIDATION_FILE, run_settings
 from verifier.models.io.trained_prompts import read_trained_prompts, write_trained_prompts
 from verifier.runtime.console import log
-from verifier.runtime.errors import UserError
 from verifier.runtime.files import write_json
 from verifier.runtime.ranks import Ranks
 from verifier.training.model_folder import model_card, write_model_folder
@@ -24,8 +24,11 @@ from verifier.training.trainer import Trainer
 
 
 def check_is_run_folder(folder: Path) -> None:
-    if (folder / "config.json").exists() and "num_steps" not in run_settings(folder):
-        raise UserError(f"{folder} holds a config.json that is not a run's: choose another --output-dir")
+    if (folder / "config.json").exists():
+        is_run = has_marks(folder / "config.json", ['"data_fingerprint"', '"num_steps"'])
+    else:
+        is_run = any(folder.glob(f"model_*/{checkpoints.STATE_FILE}"))
+    check_folder(folder, "train", ["config.json", "metrics.jsonl", "model_[0-9]*"], is_run)
 
 
 def finished_unsaved(inputs: Inputs) -> bool:
