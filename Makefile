@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-stacks lint benchmark gpu-check
+.PHONY: install demo test test-gpu test-slow test-stacks lint benchmark gpu-check
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The tests that need a GPU, on a stand-in for one. `make gpu-check` runs them on a real one.
+test-gpu: install
+	VERIFIER_TEST_STAND_IN=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m gpu
 
 # With no micromamba, llama.cpp's tests need a llama-server on the PATH, and are skipped without one.
 .venv/llama: | install

@@ -1,5 +1,6 @@
-"""Run the GPU tests, race the attention kernels, and run the training and scoring benchmarks, in under 8 minutes."""
+"""Run the GPU tests, the attention kernels, two benchmarks and a short training job, in under 10 minutes."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ from typing import Any
 import tyro
 
 BEGAN, ROOT = time.monotonic(), Path(__file__).resolve().parent.parent
-TESTS_END, KERNELS_END, TRAINING_ENDS, SCORING_ENDS = 230, 330, 415, 470
+TESTS_END, KERNELS_END, TRAINING_ENDS, SCORING_ENDS, JOB_ENDS = 270, 350, 425, 470, 560
 """Seconds from the start. A part that ends early leaves its time to the next."""
 KERNEL_SECONDS = 60
 
@@ -32,7 +33,10 @@ class Config:
     test_seconds: float = 75
     """The time limit of each test."""
     cpu: bool = False
-    """Try this script without a GPU: tiny shapes, and the attention tests for the CPU."""
+    """Run on the tests' stand-in for a GPU, at tiny shapes and with four times the time."""
+
+    def deadline(self, seconds: float) -> float:
+        return BEGAN + seconds * (4 if self.cpu else 1)
 
 
 class Results:
@@ -108,11 +112,10 @@ def run_tests(config: Config, results: Results, scratch: Path) -> None:
     import pytest
 
     found = [path for path in ROOT.glob("tests/**/test_*.py") if "pytest.mark.gpu" in path.read_text()]
-    found.sort(key=lambda path: (len(path.parts), path))  # The tests with two ranks come first.
-    files = config.tests or ([ROOT / "tests/models/test_attention.py"] if config.cpu else found)
+    files = config.tests or sorted(found)  # The commands, and so the tests with two ranks, come first.
     arguments = [*map(str, files), "-q", "-p", "no:cacheprovider", f"--basetemp={scratch / 'tests'}"]
-    arguments += [] if config.cpu else ["-m", "gpu"]
-    end, left = BEGAN + TESTS_END, ["collecting the tests"]
+    arguments += ["-m", "gpu"]
+    end, left = config.deadline(TESTS_END), ["collecting the tests"]
 
     def work(pipe: Connection) -> None:
         pytest.main(arguments, [Reporter(pipe, set(results.outcomes))])
@@ -161,25 +164,34 @@ def main(config: Config, scratch: Path) -> bool:
     # Each step is forked after these imports, which must therefore leave CUDA alone.
     os.environ |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hub")}
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-    os.environ |= {"TRANSFORMERS_VERBOSITY": "error"} | ({"CUDA_VISIBLE_DEVICES": ""} if config.cpu else {})
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error"}
     sys.path.insert(1, str(ROOT))
+    if config.cpu:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "VERIFIER_TEST_STAND_IN": "1"}
+        importlib.import_module("tests.stand_in.device")
     import benchmark
     import torch
+    from bench import workloads
+    from bench.job import run_job
     from bench.kernels import time_kernel
 
     from verifier.models.attention.kernels import KERNELS
+    from verifier.runtime import hardware
     from verifier.runtime.errors import UserError
 
-    if not config.cpu and not torch.cuda.is_available():
+    if not hardware.gpu_count():
         raise SystemExit("torch sees no GPU. --cpu tries this script without one.")
-    results, device = Results(config.output_dir), torch.device("cpu" if config.cpu else "cuda:0")
+    results, device = Results(config.output_dir), hardware.gpu(0)
+    shape = workloads.SMALL if config.cpu else workloads.QWEN2_1_5B
 
     def describe() -> None:
-        card = "no GPU" if config.cpu else f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+        card = f"{hardware.gpu_count()} x {hardware.gpu_api().get_device_name()}"
         print(f"{time.strftime('%F %T')}, {card}, torch {torch.__version__}")
 
     def kernel(name: str) -> str | None:
         try:
+            if config.cpu and name == "flex":
+                raise UserError("the stand-in cannot compile FlexAttention")
             time_kernel(name, device, 256 if config.cpu else 1)
         except UserError as refusal:
             print(refusal)
@@ -189,17 +201,18 @@ def main(config: Config, scratch: Path) -> bool:
     def measure(workload: benchmark.Workload) -> None:
         settings = benchmark.Config(workloads=(workload,), rounds=1, shrink=512 if config.cpu else 2)
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            benchmark.main(settings, Path(folder))
+            benchmark.main(settings, Path(folder), shape)
 
     if config.cpu:  # The matmul that MFU is measured against would take longer than all the rest.
         vars(sys.modules["bench.races"])["product_rate"] = lambda *_: float("nan")
-    run_step("machine", describe, BEGAN + TESTS_END, results)
+    run_step("machine", describe, config.deadline(TESTS_END), results)
     run_tests(config, results, scratch)
     for name in KERNELS:
-        deadline = min(BEGAN + KERNELS_END, time.monotonic() + KERNEL_SECONDS)
+        deadline = min(config.deadline(KERNELS_END), time.monotonic() + KERNEL_SECONDS)
         run_step(f"kernel {name}", partial(kernel, name), deadline, results)
-    run_step("training benchmark", partial(measure, "paper-4"), BEGAN + TRAINING_ENDS, results)
-    run_step("scoring benchmark", partial(measure, "rl"), BEGAN + SCORING_ENDS, results)
+    run_step("training benchmark", partial(measure, "paper-4"), config.deadline(TRAINING_ENDS), results)
+    run_step("scoring benchmark", partial(measure, "rl"), config.deadline(SCORING_ENDS), results)
+    run_step("training job", partial(run_job, scratch, config.cpu), config.deadline(JOB_ENDS), results)
 
     outcomes = list(results.outcomes.values())
     print(", ".join(f"{outcomes.count(kind)} {kind}" for kind in dict.fromkeys(outcomes)), f"in {results.path}")

@@ -1,6 +1,5 @@
 """One attention kernel's time for a layer of the 1.5B Qwen2, on the same trees for every kernel."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,28 +8,23 @@ import torch
 from bench.measure import timed
 from bench.workloads import paper_rows, rl_rows
 from verifier.data.batching.packing import pack
-from verifier.models.attention.cpu import blockwise_attention
 from verifier.models.attention.kernels import KERNELS
 from verifier.models.backbone import Attention
 from verifier.models.exactness import check_attention_kernel
 from verifier.models.tree import Tree
 from verifier.runtime.console import log
-from verifier.runtime.hardware import is_gpu
 
 LAYER = Attention(heads=12, kv_heads=2, dim=128)
 
 
 def time_kernel(name: str, device: torch.device, shrink: int) -> None:
-    """On a CPU, auto is the CPU's path, and the others are refused."""
-    attend: Callable[..., torch.Tensor] = blockwise_attention
-    dtype = torch.float32
-    if is_gpu(device) or name != "auto":
-        attend, dtype = KERNELS[name], torch.bfloat16
-        KERNELS[name].require(LAYER, 0.0, device, dtype)
-        check_attention_kernel(KERNELS[name], LAYER, device)
+    kernel, dtype = KERNELS[name], torch.bfloat16
+    kernel.require(LAYER, 0.0, device, dtype)
+    check_attention_kernel(kernel, LAYER, device)
 
     def both_passes(tree: Tree, operands: list[torch.Tensor]) -> None:
-        out = attend(*operands, tree, LAYER.dim**-0.5)
+        q, k, v = operands
+        out = kernel(q, k, v, tree, LAYER.dim**-0.5)
         torch.autograd.grad(out, operands, out.detach())
 
     for title, row, count in (

@@ -41,7 +41,8 @@ def save_backbone(folder: Path, shape: dict[str, Any], vocabulary: int = VOCABUL
     torch.manual_seed(0)
     config = AutoConfig.for_model(**{"model_type": "qwen2"} | shape, vocab_size=vocabulary, tie_word_embeddings=True)
     with choose_device():  # where drawing the weights is quick
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config)
+    model.cpu().save_pretrained(folder)
     return folder
 
 

@@ -8,6 +8,8 @@ import torch
 import transformers.integrations.hub_kernels
 import transformers.quantizers.quantizer_finegrained_fp8
 import transformers.quantizers.quantizer_mxfp4
+from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_param
+from torch.nn import Parameter
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -80,7 +82,7 @@ def _register_factories():
 def _register_autocast():
     """The operators on CUDA's two lists that backbones use."""
 
-    def cast(operator, dtype, *args, **kwargs):
+    def cast(operator, dtype, /, *args, **kwargs):
         def convert(x):
             return x.to(dtype) if isinstance(x, OnGpu) and x.is_floating_point() and x.dtype != torch.double else x
 
@@ -98,6 +100,18 @@ def _register_autocast():
             library.impl(operator, partial(cast, operator, dtype))
 
 
+def _adapt_fsdp():
+    """It moves and frees tensors through their storage, and ours have none of their own."""
+
+    def move(parameters, buffers, device):
+        for x in (x for x in [*parameters, *buffers] if x.device != device):
+            moved = x.detach().to(device)
+            torch.utils.swap_tensors(x, Parameter(moved, x.requires_grad) if isinstance(x, Parameter) else moved)
+
+    _fsdp_init._move_states_to_device = move
+    _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda _: None
+
+
 def _show_transformers_an_h100():
     """It then picks kernels from the Hub, and keeps quantised weights as they are, unless it is told otherwise."""
 
@@ -111,10 +125,12 @@ def _show_transformers_an_h100():
     torch.cuda.get_device_capability = torch.gpu.get_device_capability
     for module in (transformers.quantizers.quantizer_finegrained_fp8, transformers.quantizers.quantizer_mxfp4):
         module.torch = TorchWithCuda()
+    transformers.quantizers.quantizer_mxfp4.is_triton_available = lambda *_: True
 
 
 _register_device()
 _register_factories()
 _register_autocast()
+_adapt_fsdp()
 _show_transformers_an_h100()
 hardware.GPU_TYPE, hardware.GPU_BACKEND = NAME, f"cpu:gloo,{NAME}:gloo"

@@ -33,7 +33,7 @@ class Counts:
     uploads: Counter = field(default_factory=Counter)
     operators: Counter = field(default_factory=Counter)
     products: Counter = field(default_factory=Counter)
-    """By module and dtype."""
+    """By operator, dtype and the sizes of the operands."""
 
 
 _counting = []
@@ -43,8 +43,7 @@ _counting = []
 def counted():
     _counting.append(Counts())
     try:
-        with torch.autograd.set_multithreading_enabled(False):  # so that the backward pass has a caller
-            yield _counting[-1]
+        yield _counting[-1]
     finally:
         _counting.pop()
 
@@ -148,8 +147,8 @@ def _check(operator, args, kwargs, tensors):
         raise RuntimeError(f"{operator} got tensors on {' and '.join(sorted(map(str, devices)))}")
     if kind in _WAITS:
         count("syncs")
-    if kind in _PRODUCTS and _counting:
-        count("products", (_caller()[0], args[1].dtype))
+    if kind in _PRODUCTS:
+        count("products", (kind.__name__, args[1].dtype, frozenset(size for x in tensors for size in x.shape)))
     if not operator.is_view:
         count("operators", kind.__name__)
 

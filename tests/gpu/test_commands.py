@@ -81,6 +81,13 @@ def test_cached_and_served_values_equal_a_plain_pass(value_model):
         job.kill()
 
 
+def test_a_scored_file_has_the_values_of_a_plain_pass(value_model, tokens_file, tmp_path):
+    launch.command("score", model_path=value_model, data_path=tokens_file, output_path=tmp_path / "scored.jsonl")
+    plain, rows = makers.PaperModel.from_pretrained(value_model), makers.read_jsonl(tmp_path / "scored.jsonl")
+    expected = [makers.plain_values(plain, roll_in, roll_out)[-1] for roll_in, roll_out, _ in makers.triples(rows)]
+    assert [value for row in rows for value in row["value"]] == pytest.approx(expected, abs=0.03)
+
+
 def test_search_ends_with_a_scored_roll_out_for_each_beam(lm, value_model, tmp_path):
     data, output = makers.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "2+2?", "answer": "4"}]), tmp_path / "o.jsonl"
     beams = {"num_blocks": 4, "block_size": 3, "max_length": 20, "grader": "exact"}

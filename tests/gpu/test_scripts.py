@@ -11,9 +11,10 @@ import pytest
 from tests.launch import on_loopback, wait_until
 from tests.makers import read_jsonl
 
-SCRIPTS = Path(__file__).parent.parent / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 TESTS = """
 import os, time, pytest
+pytestmark = pytest.mark.gpu
 def test_hangs(): time.sleep(600)
 def test_fails(): assert 1 + 1 == 3
 def test_crashes(): os._exit(1)
@@ -32,6 +33,7 @@ time.sleep(2)
 """
 
 
+@pytest.mark.slow
 def test_gpu_check_records_each_result_and_goes_on_after_a_hang_or_a_crash(tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
     flags = ["--cpu", "--tests", "test_it.py", "--test-seconds", "2", "--output-dir", "."]
@@ -43,6 +45,7 @@ def test_gpu_check_records_each_result_and_goes_on_after_a_hang_or_a_crash(tmp_p
         **dict.fromkeys(["test_fails", "test_crashes"], "failed"),
         **dict.fromkeys(["test_skips", "kernel flash-attn", "kernel flash-attn-4", "kernel flex"], "skipped"),
         **dict.fromkeys(["machine", "test_passes", "kernel auto", "training benchmark", "scoring benchmark"], "passed"),
+        "training job": "passed",
     }
     assert run.returncode == 1
     assert "== 3" in results["test_fails"]["output"] and "ms forward" in results["kernel auto"]["output"]
