@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from verifier.data.columns import Columns
 from verifier.data.io.readers import NestedRow
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.rows.layouts import read_group, read_labelled
+from verifier.data.rows.labelling import read_labelled
 from verifier.runtime.errors import UserError
 
 FORMAT = PromptFormat(agent.tokenizer(), {})
@@ -25,8 +26,8 @@ ROLL = agent.CALL["function"]
 
 
 def transcripts(row, **flags):
-    row, columns = NestedRow(row), Columns(**flags)
-    return read_labelled(row, read_group(row, columns), columns)
+    source = SimpleNamespace(name="here", rows=lambda _: [("here", NestedRow(row))])
+    return next(read_labelled(source, Columns(**flags))).transcripts
 
 
 def examples(row, **columns):
@@ -106,8 +107,8 @@ def test_a_call_is_read_however_it_is_written(calls):
     "result", [0, False, [], {"é": None}, [{"text": "a", "page": 2}], [{"type": "text", "size": 2}]]
 )
 def test_a_result_that_is_a_value_is_written_as_json(result):
-    spelt = json.dumps(result, ensure_ascii=False)
-    assert f"<tool_response>\n{spelt}\n</tool_response>" in text([ASK, CALLS, RESULT | {"content": result}, DONE])
+    written = json.dumps(result, ensure_ascii=False)
+    assert f"<tool_response>\n{written}\n</tool_response>" in text([ASK, CALLS, RESULT | {"content": result}, DONE])
 
 
 @pytest.mark.parametrize(
@@ -154,13 +155,14 @@ def test_what_stands_beside_the_messages_is_read_too():
     ("row", "said"),
     [
         ({"messages": [ASK, DONE | {"action": "ls"}]}, "column 'messages'.*key 'action'"),
+        ({"messages": [ASK | {"a": 1, "b": 1}, DONE | {"c": 1, "a": 1}]}, "--metadata-keys a b c$"),
         ({"messages": [ASK, DONE | {"content": [{"type": "document"}]}]}, "type 'document'"),
         ({"messages": [ASK, {"type": "web_search_call"}]}, "type 'web_search_call'"),
         ({"messages": [ASK | {"reasoning": "Hm"}, DONE]}, "holds reasoning"),
         ({"messages": [ASK, DONE | {"weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASK, CALLS, RESULT | {"content": [{"type": "image", "source": {}}]}]}, "text only"),
         ({"prompt": "q", "completion": json.dumps([DONE])}, "--messages-key"),
-        ({"traj": [ASK, DONE], "task_id": 3}, "--messages-key traj.*--problem-key task_id"),
+        ({"traj": [ASK, DONE], "task_id": 3}, "--messages-key traj"),
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(row, said):

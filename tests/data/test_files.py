@@ -13,6 +13,7 @@ import pytest
 from tests import makers
 from tests.data.test_loading import load
 from verifier.data.columns import Columns
+from verifier.data.io import readers
 from verifier.data.io.sources import open_splits
 from verifier.data.io.writers import write_rows
 from verifier.data.rows.messages import as_content
@@ -195,3 +196,34 @@ def test_the_columns_that_flags_name_tell_the_separator(tmp_path):
     )
     rows = open_splits(str(tmp_path / "a.csv"))["train"].rows(Columns(messages_key="chat", label_key="ok"))
     assert next(rows)[1] == {"ok": "1", "chat": [{"from": "human", "value": "a, b, c"}]}
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        ("math.jsonl unit_test_tasks.jsonl web-dev.jsonl", ""),
+        ("math.jsonl test_cases/a.jsonl", ""),
+        ("math.jsonl math_test.jsonl web-dev.jsonl", "math_test.jsonl"),
+        ("train_v2.jsonl final_val.jsonl", "final_val.jsonl"),
+        ("math.jsonl test-00000-of-00001.jsonl dev/a.jsonl", "test-00000-of-00001.jsonl a.jsonl"),
+    ],
+)
+def test_a_word_in_a_name_is_a_split_only_beside_its_counterpart(tmp_path, names, held_out):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        makers.write_jsonl(tmp_path / name, CLEAN)
+    others = [source for name, source in open_splits(str(tmp_path)).items() if name != "train"]
+    assert {file.name for source in others for file in source.files} == {*held_out.split()}
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet"])
+def test_a_huge_cell_is_refused_before_it_is_parsed(tmp_path, monkeypatch, name):
+    for limit in ("MAX_ROW", "MAX_CELL"):
+        monkeypatch.setattr(readers, limit, 1 << 18)
+    row = CLEAN[1] | {"log": "x" * (1 << 20)}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    (tmp_path / "a.csv").write_text(CSV + f"q,{row['log']},1\n")
+    for text in ("a.json", "a.jsonl"):
+        makers.write_jsonl(tmp_path / text, [CLEAN[0], row])
+    with pytest.raises(UserError, match=f"{name}, row .*over the limit of 262,144"):
+        rows_of(tmp_path / name)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,18 @@ from tests.chats import as_atif, random_chat
 from verifier import Scorer
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
-from verifier.data.rows.layouts import read_group
+from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.labelling import read_labelled
+from verifier.data.rows.layouts import read_groups
+from verifier.runtime.errors import UserError
+
+WRITTEN = Path(__file__).with_name("written")  # by Inspect 0.3.299 with a mock model, and by Harbor 0.25's classes
+STRICT = (  # As Qwen3.5's, it takes a system message only at the start.
+    "{% for t in tools or [] %}({{ t.function.name }}){% endfor %}{% for m in messages %}"
+    "{{ raise_exception('late') if m.role == 'system' and not loop.first }}<{{ m.role }}>{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 CHATS = [random_chat(random.Random(seed), replies=2) for seed in range(6)]
 TASKS = ["fix-test-runner", "dev-server", "sort"]
@@ -42,7 +54,7 @@ def test_a_harbor_job_trains_and_scores_with_no_flags_for_columns(job, tmp_path,
     launch.command("train", model_path=model, data_path=job, output_dir=tmp_path / "run", num_steps=1, eval_every=0)
     said = capsys.readouterr().out
     assert "5 roll-outs of 3 problems, 60% correct" in said
-    assert "1 trials have no ATIF trajectory" in said and "1 trials have no reward" in said
+    assert "1 trials have no ATIF trajectory" in said and "1 roll-outs have no reward" in said
 
     launch.command("score", model_path=model, data_path=job, output_path=tmp_path / "scored.jsonl", turns=True)
     rows = makers.read_jsonl(tmp_path / "scored.jsonl")
@@ -79,6 +91,7 @@ def test_a_tasks_name_does_not_make_its_trials_another_split(tmp_path):
 
 def test_tau2s_one_object_is_a_row_for_each_simulation(tmp_path, capsys):
     hello = {"role": "assistant", "content": "Hi!", "turn_idx": 0, "cost": 0.0, "usage": None, "tool_calls": None}
+    hello |= {"generation_time_seconds": 0.4, "is_final_chunk": True, "contains_speech": True, "is_audio": False}
     trials = [
         {
             "task_id": str(i // 2),
@@ -128,5 +141,44 @@ def test_tau2s_domains_keep_their_tasks_apart(tmp_path):
             tmp_path / f"{domain}.json",
             {"info": info, "simulations": [{"task_id": "0", "messages": [*agent.ASK, *agent.REPLY]}]},
         )
-    first, second = (read_group(row, Columns()) for _, row in open_splits(str(tmp_path))["train"].rows(Columns()))
-    assert first.problem != second.problem and first.prompts[0][0]["content"] == "Run the airline."
+    first, second = read_groups(open_splits(str(tmp_path))["train"], Columns())
+    assert first.problem != second.problem and first.transcripts[0].prompt[0]["content"] == "Run the airline."
+
+
+def read(path):
+    """Each trial as the model reads it, with the policy's tokens in brackets."""
+    prompt_format, found = PromptFormat(makers.tokenizer(STRICT), {}), []
+    for group in read_labelled(open_splits(str(path))["train"], Columns()):
+        (item,) = group.transcripts
+        pieces = prompt_format.render(item.prompt, item.completion, item.finished, item.tools)
+        found.append(("".join(f"[{x.content}]" if x.written else x.content for x in pieces), item.label, group.problem))
+    return found
+
+
+def test_harbors_subagents_steps_and_summaries_as_its_own_classes_write_them():
+    delegate, steps, resumed, summary = read(WRITTEN / "harbor")
+    assert delegate[:2] == (
+        "<user>Count the files.<end><assistant>[I will ask.Task<end>]<tool>3<end><assistant>[Three.<end>]",
+        1,
+    )
+    assert steps == resumed
+    assert steps[0] == "<user>Write it.<end><assistant>[Written.<end>]<user>Check it.<end><assistant>[Checked.<end>]"
+    assert summary[0].endswith("[Reading.<end>]<user>Summarised.<end><user>Go on.<end><assistant>[Sorted.<end>]")
+
+
+@pytest.mark.parametrize("name", ["inspect.eval", "inspect.json.gz"])
+def test_a_log_that_inspect_wrote(name):
+    right, wrong = read(WRITTEN / name)
+    start = "(add)<system>Use the tool.<end><user>What is 2+3?<end><assistant>[tool call for tool addadd<end>]<tool>"
+    assert right[0].startswith(f"{start}5<end><assistant>[<think>\nThe tool said so.\n</think>\n\nIt is 5. Surely.")
+    assert wrong[0] == f"{start}Error: No negatives.<end><assistant>[It is]"
+    assert (right[1], wrong[1], right[2]) == (1, 0, wrong[2])
+
+
+def test_a_chat_with_no_task_is_refused_with_a_cure_that_works(tmp_path):
+    save(tmp_path / "a.json", as_atif(agent.REPLY) | {"task": "Roll."})
+    source = open_splits(str(tmp_path / "a.json"))["train"]
+    with pytest.raises(UserError, match=r"--prompt-key .* --completion-key"):
+        next(read_groups(source, Columns()))
+    (group,) = read_groups(source, Columns(prompt_key="task", completion_key="messages"))
+    assert group.transcripts[0][:2] == ("Roll.", agent.REPLY)

@@ -15,7 +15,7 @@ FINISH_REASONS = {  # in the words of Chat Completions, Anthropic's Messages and
     **dict.fromkeys(["stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use"], True),
     **dict.fromkeys(["completed", "eos", "eos_token"], True),
     **dict.fromkeys(["length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"], False),
-    **dict.fromkeys(["incomplete", "repetition"], False),
+    **dict.fromkeys(["incomplete", "repetition", "model_length", "content_filter", "abort"], False),
 }
 _STOPS = (  # Models stop at these too, where their vocabulary has them.
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),

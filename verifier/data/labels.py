@@ -1,10 +1,9 @@
 """The forms of a label, and what each means for the value."""
 
+import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from verifier.runtime.errors import UserError
 
@@ -21,7 +20,7 @@ def as_label(value: Any) -> float:
     try:
         label = float(_LABEL_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
-        label = np.nan
+        label = math.nan
     if not (0 <= label <= 1 or label == UNFINISHED):
         comma = isinstance(value, str) and value.strip().replace(",", "", 1).isdecimal() and "," in value
         raise UserError(
@@ -31,16 +30,16 @@ def as_label(value: Any) -> float:
     return label
 
 
-def success(labels: np.ndarray) -> np.ndarray:
-    """What the value should be. Unfinished counts as failure."""
-    return np.where(labels == UNFINISHED, 0, labels)
+def success(labels: Any) -> Any:
+    """What the value should be, for one label or for an array. Unfinished counts as failure."""
+    return labels * (labels != UNFINISHED)
 
 
 def outcome_of_steps(labels: Sequence[float]) -> float:
     """Correct if every step is. Fractions are estimates of how the solution will end, so of those the last counts."""
     if any(label % 1 for label in labels):
         return labels[-1]
-    return min(labels, key=lambda label: (label % UNFINISHED, label))
+    return min(labels, key=lambda label: (success(label), label))
 
 
 class LabelScale:

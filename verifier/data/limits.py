@@ -7,7 +7,9 @@ from verifier.runtime.errors import UserError
 MAX_TEXT = 2_000_000
 """Characters in a prompt or a completion. Tokenising takes hundreds of bytes for each."""
 MAX_ROW = 1 << 28
-"""Characters in a line of JSONL or a cell of CSV."""
+"""Characters in a line of JSONL, and bytes in a row of Parquet or in one of a trial's files."""
+MAX_CELL = 1 << 25
+"""Characters in a line or a cell of CSV, and bytes in a string of a JSON file. Their parsers are slower."""
 MAX_NESTING = 64
 TOO_DEEP = f"lists and objects are nested more than {MAX_NESTING} deep"
 
@@ -35,6 +37,7 @@ def check_nesting(value: Any) -> None:
 
 
 def check_text(text: str) -> str:
+    check_size(text)
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import Columns
-from verifier.data.io.csv_file import spelt_list
-from verifier.data.io.readers import Row
+from verifier.data.io.csv_file import literal_list
 from verifier.data.io.sources import Source
-from verifier.data.limits import check_size
 from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
-from verifier.data.rows.layouts import Group, check_parallel
-from verifier.data.rows.messages import Content
+from verifier.data.rows.layouts import Group
+from verifier.data.rows.messages import Content, check_parallel
 from verifier.data.transcript import Transcript
 from verifier.evaluation.first_errors import first_under
 from verifier.evaluation.labelled_rows import Labels, find_column, labelled_rows
@@ -104,17 +102,16 @@ class ScoredRollOut:
 def read_scored(
     source: Source, columns: Columns, first_error_key: str | None, any_scale: bool = False
 ) -> Iterator[ScoredRollOut]:
-    for place, row, group, labels in labelled_rows(source, columns, first_error_key):
-        with located(place):
-            roll_outs = _read_row(place, row, group, labels, columns, first_error_key, any_scale)
+    for group, labels in labelled_rows(source, columns, first_error_key):
+        with located(group.place):
+            roll_outs = _read_row(group, labels, columns, first_error_key, any_scale)
         yield from roll_outs
 
 
 def _read_row(
-    place: str, row: Row, group: Group, labels: Labels, columns: Columns, first_error_key: str | None, any_scale: bool
+    group: Group, labels: Labels, columns: Columns, first_error_key: str | None, any_scale: bool
 ) -> list[ScoredRollOut]:
-    count = len(group.completions)
-    check_size("", *group.completions)
+    place, row, count = group.place, group.row, len(group.transcripts)
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
     for name in ("value", "step_values") if first_error_key and not any_scale else ("value",):
         if not find_column(name, row):
@@ -125,13 +122,13 @@ def _read_row(
     def cells(name: str) -> list[Any]:
         cell = row[key] if (key := find_column(name, row)) else None
         if isinstance(cell, str):  # as a spreadsheet saves it
-            cell = spelt_list(cell) or cell.strip() or None
+            cell = literal_list(cell) or cell.strip() or None
         found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]
         check_parallel(name, found, count)
         return found
 
     shown = isinstance(row.get("prompt"), str)  # Collected rows have the text beside the ids.
-    after_roll_in = len({len(roll_in) for roll_in in group.prompts}) > 1
+    after_roll_in = len({len(item.prompt) for item in group.transcripts}) > 1
     roll_outs = []
     for item, (label, first_error), value, truncated, values, texts, mask, steps, turns in zip(
         group.transcripts, labels, *map(cells, _SCORES), strict=True
@@ -144,7 +141,7 @@ def _read_row(
             turns = _at_ends_of_runs(token_values, written, turn_count)
         roll_out = ScoredRollOut(
             place,
-            place if group.pair else group.problem or place,
+            place if group.is_preference else group.problem or place,
             transcript=item,
             prompt=row["prompt"] if shown and isinstance(item.prompt, np.ndarray) else item.prompt,
             completion=item.completion,

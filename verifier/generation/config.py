@@ -19,6 +19,8 @@ class GenerationConfig:
     """The column of prompts. By default `prompt`, `question` or `problem`."""
     messages_key: str | None = None
     """The column of whole chats. The prompt is all before the policy's first reply."""
+    metadata_keys: tuple[str, ...] = ()
+    """Columns, and keys of a message, that the policy is not to see, such as an `input` that holds tests."""
     answer_key: str | None = None
     """The column of gold answers. By default `answer`."""
     max_problems: int | None = None

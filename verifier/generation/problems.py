@@ -16,8 +16,7 @@ from verifier.data.columns import Columns
 from verifier.data.io.sources import choose_split, open_splits
 from verifier.data.reasoning import opens_reasoning
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.rows.layouts import read_prompt
-from verifier.data.rows.messages import as_content
+from verifier.data.rows.layouts import read_groups
 from verifier.generation.config import GenerationConfig
 from verifier.grading.graders import check_gold
 from verifier.runtime.console import progress
@@ -45,12 +44,13 @@ class Problem:
 
 def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool) -> list[Problem]:
     source = choose_split(open_splits(config.data_path), "train")
-    columns = Columns(prompt_key=config.prompt_key, answer_key=config.answer_key, messages_key=config.messages_key)
+    flags = ("prompt_key", "answer_key", "messages_key", "metadata_keys")
+    columns = Columns(**{name: getattr(config, name) for name in flags})
     problems: list[Problem] = []
-    for number, (place, row) in enumerate(islice(source.rows(columns), config.max_problems)):
+    for number, group in enumerate(islice(read_groups(source, columns, prompts_only=True), config.max_problems)):
+        place, row, (asked,) = group.place, group.row, group.transcripts
+        prompt, tools, kwargs = asked.prompt, asked.tools, asked.template_kwargs
         with located(place):
-            asked = read_prompt(row, columns)
-            prompt, tools, kwargs = asked.prompt, asked.tools, asked.template_kwargs
             answer_key = (
                 columns.require("answer", row) if need_answers or config.answer_key else columns.find("answer", row)
             )
@@ -59,7 +59,7 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 check_gold(answer, config.grader)
             if problems and (answer is None) != (problems[0].answer is None):
                 raise UserError("either every row must have a gold answer, or none")
-            roll_in = prompt_format.render(as_content(prompt), np.empty(0, np.int32), True, tools, kwargs)[0]
+            roll_in = prompt_format.render(prompt, asked.completion, True, tools, kwargs)[0]
             ids = prompt_format.tokenize([roll_in.content])[0].tolist()
             if not len(prompt) or not ids:
                 raise UserError("the prompt is empty")
@@ -67,7 +67,9 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
                 raise UserError(f"the prompt has {len(ids)} tokens, and --max-length is {config.max_length}")
         options = {name: value for name, value in (("tools", tools), ("chat_template_kwargs", kwargs)) if value}
         opened = opens_reasoning(prompt_format.decode(ids))
-        problems.append(Problem(number, place, prompt, answer, ids, opened, options))
+        problems.append(
+            Problem(number, place, ids if isinstance(prompt, np.ndarray) else prompt, answer, ids, opened, options)
+        )
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems
@@ -81,7 +83,7 @@ def work_through(
     batch_size: int,
     overlap: int,
 ) -> None:
-    """Solve this rank's share of the problems that `journal` lacks. `describe` is told of each batch's results."""
+    """Solve this rank's part of the problems that `journal` lacks. `describe` is told of each batch's results."""
     left = [problem for problem in problems if problem.key not in journal]
     mine = [problem for i, problem in enumerate(left) if journal.is_mine(i)]
     batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]

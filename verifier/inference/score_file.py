@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from verifier.data.io.outputs import Output, written_columns
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
 from verifier.data.io.writers import write_rows
-from verifier.data.rows.layouts import COLLECTED, Group, read_group, read_prompt_group
+from verifier.data.rows.layouts import Group, read_groups
 from verifier.inference.base import Extras, Score
 from verifier.inference.config import ScorerConfig
 from verifier.inference.encoder import Encoder
@@ -32,12 +32,6 @@ from verifier.runtime.ranks import Ranks
 
 _CHUNK_ROLL_OUTS = 512
 _CPU_CHUNK, _GPU_CHUNK = 1 << 15, 1 << 20  # characters or ids: seconds to a minute of work
-
-
-class InputRow(NamedTuple):
-    place: str
-    row: Row
-    group: Group
 
 
 @dataclass(frozen=True)
@@ -61,54 +55,49 @@ class ScoringJob:
         wanted |= {"step_values": self.columns.steps, "turn_values": self.extras.turns}
         return [name for name, added in (wanted | {"token_offsets": self.extras.offsets}).items() if added]
 
-    def rows(self) -> Iterator[InputRow]:
-        for place, row in self.source.rows(self.columns):
-            with located(place):
-                group = (read_prompt_group if self.extras.prompts_only else read_group)(row, self.columns)
-            yield InputRow(place, row, group)
+    def rows(self) -> Iterator[Group]:
+        return read_groups(self.source, self.columns, self.extras.prompts_only)
 
-    def skips(self, entry: InputRow) -> bool:
-        return self.skips_trained and entry.group.problem in self.trained
+    def skips(self, group: Group) -> bool:
+        return self.skips_trained and group.problem in self.trained
 
-    def chunks(self) -> Iterator[list[InputRow]]:
-        chunk: list[InputRow] = []
+    def chunks(self) -> Iterator[list[Group]]:
+        chunk: list[Group] = []
         count = size = 0
-        for entry in filterfalse(self.skips, self.rows()):
-            chunk.append(entry)
-            count, size = count + max(1, len(entry.group.completions)), size + entry.group.size
+        for group in filterfalse(self.skips, self.rows()):
+            chunk.append(group)
+            count, size = count + max(1, len(group.completions)), size + group.size
             if count >= _CHUNK_ROLL_OUTS or size >= (_GPU_CHUNK if is_gpu(self.engine.device) else _CPU_CHUNK):
                 yield chunk
                 chunk, count, size = [], 0, 0
         if chunk:
             yield chunk
 
-    def encode(self, chunk: list[InputRow]) -> list[Example | None]:
-        places = [entry.place for entry in chunk for _ in entry.group.completions]
-        transcripts = [transcript for entry in chunk for transcript in entry.group.transcripts]
+    def encode(self, chunk: list[Group]) -> list[Example | None]:
+        places = [group.place for group in chunk for _ in group.completions]
+        transcripts = [transcript for group in chunk for transcript in group.transcripts]
         return self.encoder.encode(transcripts, self.extras, places)
 
-    def score(self, chunk: list[InputRow]) -> dict[str, Any]:
+    def score(self, chunk: list[Group]) -> dict[str, Any]:
         """The columns to add to each row, and counts for the summary."""
         encoded = self.encode(chunk)
         scores = self.engine.run(encoded, self.extras.token_values)
         rows, start = [], 0
-        for entry in chunk:
-            stop = start + len(entry.group.completions)
-            added = self._added(entry, encoded[start:stop], scores[start:stop])
-            rows.append({name: cells[0] if entry.group.flat else cells for name, cells in added.items()})
+        for group in chunk:
+            stop = start + len(group.completions)
+            added = self._added(group, encoded[start:stop], scores[start:stop])
+            rows.append({name: cells[0] if group.flat else cells for name, cells in added.items()})
             start = stop
         counts = Counter("skipped" if not score else "truncated" if score.truncated else "scored" for score in scores)
         return {"rows": rows, "counts": counts}
 
-    def _added(
-        self, entry: InputRow, encoded: list[Example | None], scores: list[Score | None]
-    ) -> dict[str, list[Any]]:
+    def _added(self, group: Group, encoded: list[Example | None], scores: list[Score | None]) -> dict[str, list[Any]]:
         """One row's new columns, with a cell for each of its roll-outs."""
         added: dict[str, list[Any]] = {"value": [score and score.value for score in scores]}
         if self.extras.prompts_only:
             return {"prompt_value": added["value"]}
         if self.columns.steps:
-            steps = [len(transcript.step_ends) for transcript in entry.group.transcripts]
+            steps = [len(transcript.step_ends) for transcript in group.transcripts]
             added["step_values"] = list(map(_step_values, scores, steps))
         if self.extras.turns:
             added["turn_values"] = [score and score.turn_values for score in scores]
@@ -133,11 +122,11 @@ class ScoringJob:
                 _warn_of_steps(chunk[0], self.columns)
             if journal.is_mine(number) and number not in journal:
                 self.encode(chunk)
-            for place, row, _ in chunk:
-                if self.encoder.prompt_format and row.keys() >= COLLECTED and str(row["prompt_format"]) not in formats:
-                    formats.add(str(row["prompt_format"]))
-                    with located(place):
-                        self.encoder.prompt_format.as_collected(row["prompt_format"])
+            for group in chunk:
+                if self.encoder.prompt_format and group.collected_in and group.collected_in not in formats:
+                    formats.add(group.collected_in)
+                    with located(group.place):
+                        self.encoder.prompt_format.as_collected(group.collected_in)
             rows += len(chunk)
         if not rows:
             raise UserError(f"{self.source.name} holds no rows")
@@ -180,10 +169,10 @@ class ScoringJob:
 
         def rows() -> Iterator[Row]:
             scored = scores()
-            for entry in self.rows():
-                kept = {new: cell for name, cell in entry.row.items() if (new := plan.get(name, name)) is not None}
-                added = dict.fromkeys(self.added_columns) if self.skips(entry) else next(scored)
-                yield kept | added | ({TRAINED_COLUMN: entry.group.problem in self.trained} if self.trained else {})
+            for group in self.rows():
+                kept = {new: cell for name, cell in group.row.items() if (new := plan.get(name, name)) is not None}
+                added = dict.fromkeys(self.added_columns) if self.skips(group) else next(scored)
+                yield kept | added | ({TRAINED_COLUMN: group.problem in self.trained} if self.trained else {})
 
         if self.source.stamp != stamp:
             raise UserError(f"{self.source.name} changed while it was being scored: run again")
@@ -223,7 +212,7 @@ def score_file(
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     plan = ranks.on_first(lambda: job.plan_columns(output))
     if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):
-        trained, problems = trained_problems((entry.group for entry in job.rows()), prompts)
+        trained, problems = trained_problems(job.rows(), prompts)
         job = replace(job, trained=trained, skips_trained=skip_trained and len(trained) < problems)
         if trained:
             log.info(
@@ -260,7 +249,7 @@ def _is_value(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and 0 <= cell <= 1)
 
 
-def _warn_of_steps(first: InputRow, columns: Columns) -> None:
-    label = None if first.group.pair else columns.find("label", first.row)
-    if label and len(first.group.completions) > 1 and not isinstance(first.row[label], list):
+def _warn_of_steps(first: Group, columns: Columns) -> None:
+    label = None if first.is_preference else columns.find("label", first.row)
+    if label and len(first.completions) > 1 and not isinstance(first.row[label], list):
         log.warning("%s has one label and a list of completions. If that is a list of steps, pass --steps", first.place)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from verifier.data.labels import INCORRECT, UNFINISHED
+from verifier.data.labels import INCORRECT, success
 from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
 from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
@@ -33,7 +33,7 @@ class GraderJudge:
         opened = [self._opens(item) and not _is_parsed(reply) for item, reply in zip(items, replies, strict=True)]
         labels = self._grader.grade(list(zip(texts, golds, strict=True)), opened)
         failed = INCORRECT if is_built_in(self._name) else None
-        return [failed if isinstance(label, Failure) else label % UNFINISHED for label in labels]
+        return [failed if isinstance(label, Failure) else success(label) for label in labels]
 
     def check(self, batch: RewardBatch) -> None:
         """For every roll-out. verl swallows exceptions, so refusing only those that are drawn would end the audit."""

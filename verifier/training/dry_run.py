@@ -8,9 +8,8 @@ import numpy as np
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
 from verifier.data.example import Example
-from verifier.data.io.sources import choose_split, open_splits, paths_in
+from verifier.data.io.sources import paths_in
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
-from verifier.data.rows.layouts import read_group
 from verifier.models.io.folders import find_model
 from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, show_table
@@ -37,13 +36,6 @@ def dry_run(config: TrainConfig) -> None:
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
     paths = paths_in(config.data_path) if config.data_weights else [config.data_path]
-    for path in paths:
-        row = next(choose_split(open_splits(path), "train").rows(config))[1]
-        keys = config.content_keys(row) | {
-            role: config.find(role, row) for role in ("label", "mask", "tools", "problem")
-        }
-        columns = ", ".join(f"{role} in {key!r}" for role, key in keys.items() if key)
-        log.info(f"Layout{f' of {path}' if paths[1:] else ''}: {read_group(row, config).layout}, with {columns}")
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]
     show_table("Data", ["", *sets], [[name, *(column[name] for column in facts)] for name in facts[0]])

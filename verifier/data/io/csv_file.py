@@ -12,13 +12,16 @@ from contextlib import suppress
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
-from verifier.data.columns import SCORE_COLUMNS, Columns
-from verifier.data.limits import MAX_ROW, MAX_TEXT, check_nesting
+from verifier.data.columns import CONTENT_ROLES, SCORE_COLUMNS, Columns
+from verifier.data.limits import MAX_CELL, MAX_TEXT, check_nesting
+from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
 
 _HEAD = 100  # lines in which the header is looked for
 _MESSAGES = re.compile(r"""\s*(\[\s*(array\()?){0,3}\{\s*['"](role|content)['"]\s*:.*[]}]\s*""", re.DOTALL)
 _LIST = re.compile(r"""\s*\[\s*(['"[{].*|(array|list)\(.*|([-\d.\s]|True|False)+)]\s*""", re.DOTALL)
+TOTAL = re.compile(r"\W{0,4}((grand |sub-?)?totals?|sum|average|avg|mean|overall)\W{0,4}", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+\d.,%\s]*")
 
 
 class _Header(NamedTuple):
@@ -28,9 +31,9 @@ class _Header(NamedTuple):
     separator: str
 
 
-def read_csv(lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]]:
+def read_csv(file: str, lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]]:
     """Each row's number with its cells by name, or with `...` for one that is empty or is not below the header."""
-    csv.field_size_limit(MAX_ROW)
+    csv.field_size_limit(MAX_CELL)
     head = list(islice(lines, _HEAD))
     found = max((_find_header(head, mark, columns) for mark in ",;\t|"), key=lambda header: header[:2])
     first = next(islice(csv.reader(head, delimiter=found.separator), found.number - 1, None), [])
@@ -43,6 +46,9 @@ def read_csv(lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]
                 header = _column_names(cells)
             if number <= found.number or not any(cell.strip() for cell in cells):
                 yield number, ...
+            elif len(words := [x for x in cells if not _NUMBER.fullmatch(x)]) == 1 and TOTAL.fullmatch(words[0]):
+                warn_once(f"{file}, row {number}: this is a spreadsheet's total, and is not read")
+                yield number, ...
             elif any(cells[len(header) :]) or any(header[len(cells) :]):
                 raise UserError(
                     f"{len(cells)} cells under the {len(header)} columns {', '.join(map(repr, header))}. "
@@ -53,7 +59,7 @@ def read_csv(lines: Iterator[str], columns: Columns) -> Iterator[tuple[int, Any]
                 row = {name or f"column {i}": cell for i, (name, cell) in named if name or cell}
                 yield number, _typed_row(row, columns)
     except csv.Error as error:
-        raise UserError(f"a quote is out of place ({error})") from None
+        raise UserError(f"a quote is out of place, or a cell is too long ({error})") from None
 
 
 def _find_header(head: list[str], separator: str, columns: Columns) -> _Header:
@@ -78,13 +84,13 @@ def _column_names(cells: list[str]) -> list[str]:
 def _typed_row(row: dict[str, str], columns: Columns) -> dict[str, Any]:
     """With the lists and messages that its cells spell out. A completion such as `[1, 2]` stays text."""
     typed: dict[str, Any] = dict(row)
-    for key in filter(None, (columns.find(role, row) for role in ("label", "finished", "mask"))):
+    for key in filter(None, (columns.find(role, row) for role in ("label", "finished", "mask", "history"))):
         typed[key] = _typed_cell(row[key], expect_list=True)
     for key in row.keys() & SCORE_COLUMNS if "value" in row else ():
-        typed[key] = spelt_list(row[key]) or row[key].strip() or None
+        typed[key] = literal_list(row[key]) or row[key].strip() or None
     keys = {role: columns.find(role, row) for role in ("question", "prompt")}
     with suppress(UserError):  # A file of problems has no completions. Whoever needs them says so.
-        keys |= columns.content_keys(row)
+        keys |= {role: key for role, key in columns.layout(row).items() if role in CONTENT_ROLES}
     if completion := keys.pop("completion", None):
         name, labels = completion.strip().lower(), typed.get(columns.find("label", row) or "")
         typed[completion] = _typed_cell(row[completion], columns.steps or isinstance(labels, list) or name[-1] == "s")
@@ -95,14 +101,14 @@ def _typed_row(row: dict[str, str], columns: Columns) -> dict[str, Any]:
     for key in filter(None, keys.values()):
         typed[key] = _typed_cell(row[key], expect_list=key.strip().lower().endswith("ids"))
     if chat := keys.get("messages"):
-        typed[chat] = spelt(row[chat]) or row[chat]
+        typed[chat] = literal(row[chat]) or row[chat]
     return typed
 
 
 def _typed_cell(cell: str, expect_list: bool) -> Any:
     """The messages that a cell spells, or the list where one is expected. Any other cell is text."""
     is_messages = bool(_MESSAGES.fullmatch(cell))
-    found = spelt(cell) if is_messages or cell.lstrip().startswith("[") else None
+    found = literal(cell) if is_messages or cell.lstrip().startswith("[") else None
     first = found[0] if isinstance(found, list) and found else found
     is_message = isinstance(first, dict) and ("role" in first or first.keys() >= {"from", "value"})
     if is_message or (isinstance(found, list) and expect_list):
@@ -115,11 +121,11 @@ def _typed_cell(cell: str, expect_list: bool) -> Any:
     return cell
 
 
-def spelt_list(cell: str) -> list[Any] | None:
-    return found if isinstance(found := spelt(cell), list) else None
+def literal_list(cell: str) -> list[Any] | None:
+    return found if isinstance(found := literal(cell), list) else None
 
 
-def spelt(cell: str) -> list[Any] | dict[str, Any] | None:
+def literal(cell: str) -> list[Any] | dict[str, Any] | None:
     """What a cell spells in JSON or, as pandas writes it, in Python."""
     for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

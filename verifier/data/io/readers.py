@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import lzma
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from verifier.data.columns import Columns
 from verifier.data.io.arrow import arrow_rows
 from verifier.data.io.csv_file import read_csv
 from verifier.data.io.harnesses import trials_in
-from verifier.data.limits import MAX_NESTING, MAX_ROW, TOO_DEEP, check_nesting
+from verifier.data.io.harnesses.inspect_ai import logs_in_archive
+from verifier.data.limits import MAX_CELL, MAX_NESTING, MAX_ROW, TOO_DEEP, check_nesting
 from verifier.runtime.errors import UserError
 
 Row = dict[str, Any]
@@ -62,7 +64,7 @@ def checked(name: str, rows: Rows) -> Iterator[tuple[int, Row]]:
             done = number
     except UnicodeDecodeError as error:
         raise UserError(f"{name} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
-    except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
         raise UserError(f"cannot read {name}: {error}") from error
     except json.JSONDecodeError as error:
         raise UserError(f"{name}, row {done + 1}: not JSON: {error.msg} at character {error.pos + 1}") from None
@@ -79,16 +81,16 @@ def _open(path: Path) -> io.BufferedReader:
     return io.BufferedReader(stream)
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, limit: int) -> Iterator[str]:
     with io.TextIOWrapper(_open(path), encoding="utf-8-sig") as file:  # This also turns CRLF into LF.
-        while line := file.readline(MAX_ROW + 1):
-            if len(line) > MAX_ROW:
-                raise UserError(f"the line is over the limit of {MAX_ROW:,} characters")
+        while line := file.readline(limit + 1):
+            if len(line) > limit:
+                raise UserError(f"the line is over the limit of {limit:,} characters")
             yield line
 
 
 def _read_jsonl(path: Path, columns: Columns) -> Rows:
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(_lines(path, MAX_ROW), 1):
         if number == 1 and line.lstrip().startswith("["):
             raise UserError("the file is one JSON array, and not a row on each line: give it a name that ends in .json")
         for row in trials_in(json.loads(line), path, columns) if line.strip() else [...]:
@@ -110,21 +112,44 @@ def _read_json(path: Path, columns: Columns) -> Rows:
 
 
 def _json_events(file: io.BufferedReader) -> Iterator[tuple[str, Any]]:
-    """Nesting is checked here, since ijson's time and memory grow with its square."""
-    depth = 0
-    for event, value in ijson.basic_parse(file, multiple_values=True, use_float=True):
-        if (depth := depth + event.startswith("start") - event.startswith("end")) > MAX_NESTING + 1:
-            raise UserError(TOO_DEEP)
-        yield event, value
+    """Nesting and a string's length are checked here, since ijson's time grows with the square of each."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
+    depth = pending = 0
+    while True:
+        # Within a long string the blocks double, so that it is scanned only a few times.
+        block, fault = file.read(max(1 << 16, pending)), None
+        try:
+            parser.send(block) if block else parser.close()
+        except ijson.JSONError as error:
+            fault = error  # The rows before it come first, so that its own row is named.
+        if (pending := 0 if events else pending + len(block)) >= MAX_CELL:
+            raise UserError(f"a string is over the limit of {MAX_CELL:,} bytes")
+        for event, value in events:
+            if (depth := depth + event.startswith("start") - event.startswith("end")) > MAX_NESTING + 1:
+                raise UserError(TOO_DEEP)
+            yield event, value
+        if fault:
+            raise fault
+        if not block:
+            return
+        events.clear()
 
 
 def _read_csv(path: Path, columns: Columns) -> Rows:
-    return read_csv(_lines(path), columns)
+    return read_csv(str(path), _lines(path, MAX_CELL), columns)
 
 
 def _read_parquet(path: Path, columns: Columns) -> Rows:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if any(group.total_byte_size > MAX_ROW * max(1, group.num_rows) for group in groups):
+            raise UserError(f"this row or a later one is over the limit of {MAX_ROW:,} bytes")
         yield from enumerate(arrow_rows(file.iter_batches(16)), 1)
+
+
+def _read_inspect_archive(path: Path, columns: Columns) -> Rows:
+    return enumerate((row for log in logs_in_archive(path) for row in trials_in(log, path, columns)), 1)
 
 
 READERS: dict[str, Callable[[Path, Columns], Rows]] = {
@@ -134,4 +159,5 @@ READERS: dict[str, Callable[[Path, Columns], Rows]] = {
     ".csv": _read_csv,
     ".tsv": _read_csv,
     ".parquet": _read_parquet,
+    ".eval": _read_inspect_archive,
 }

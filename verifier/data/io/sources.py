@@ -3,6 +3,7 @@
 import glob
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,13 +15,15 @@ import pyarrow.parquet as pq
 
 from verifier.data.columns import Columns
 from verifier.data.io.arrow import arrow_rows
-from verifier.data.io.harnesses import result_above, trajectories_of, trial_folders
+from verifier.data.io.harnesses.harbor import files_behind, trial_files
 from verifier.data.io.readers import READERS, Row, checked, format_of, read_file
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import stamp
 
 _SPLIT_NAMES = {"train": "train", "test": "test", **dict.fromkeys(["validation", "valid", "val", "dev"], "validation")}
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLIT_NAMES)})(?![a-z])")
+_SPLIT_PART = re.compile(rf"(?:^|/)({'|'.join(_SPLIT_NAMES)})(?:[-_ ]?\d[^/]*)?(?:$|[/.])")  # as test-00000-of-00002
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Source:
     @property
     def stamp(self) -> str:
         """Changes when the rows do, and costs no pass over them."""
-        files = [*self.files, *filter(None, map(result_above, self.files))]
+        files = [*self.files, *(other for file in self.files for other in files_behind(file))]
         files = files or [Path(file["filename"]) for file in self.dataset.cache_files]
         return json.dumps([stamp(file) for file in files] or self.dataset._fingerprint)
 
@@ -161,25 +164,16 @@ def _dataset_splits(name: str, loaded: Any) -> dict[str, Source]:
 
 def _folder_splits(folder: Path) -> dict[str, Source]:
     found = [file for file in sorted(folder.rglob("*"), key=_natural_order) if _is_data(file, folder)]
-    if trials := trial_folders(found):
-        inside = {*trials}
-        others = [x for x in found if format_of(x) in READERS.keys() - {".json"} and inside.isdisjoint(x.parents)]
-        if others:
-            warn_once(
-                f"{folder} holds Harbor trials, so its {len(others)} other files are not read, such as {others[0]}"
-            )
-        found = _trajectories(folder, trials)
-    files: dict[str, list[Path]] = {}
-    skipped: list[Path] = []
-    for file in found:
-        if format_of(file) in READERS:
-            files.setdefault(_split_of(file, folder), []).append(file)
-        elif file.suffix.lower() not in ("", ".md"):
-            skipped.append(file.relative_to(folder))
-    if not files:
+    found = trial_files(folder, found) or found
+    readable = [file for file in found if format_of(file) in READERS]
+    if not readable:
         raise UserError(f"{folder} holds no {', '.join(READERS)} file")
-    if skipped:
-        warn_once(f"{folder}: {len(skipped)} files are in no known format and are not read, such as {skipped[0]}")
+    if skipped := [x for x in found if format_of(x) not in READERS and x.suffix.lower() not in ("", ".md")]:
+        example = skipped[0].relative_to(folder)
+        warn_once(f"{folder}: {len(skipped)} files are in no known format and are not read, such as {example}")
+    files: dict[str, list[Path]] = {}
+    for file, split in zip(readable, _splits_of(readable, folder), strict=True):
+        files.setdefault(split, []).append(file)
     return {split: Source(str(folder), tuple(paths)) for split, paths in files.items()}
 
 
@@ -188,31 +182,27 @@ def _is_data(file: Path, folder: Path) -> bool:
     return file.is_file() and not any(part.startswith(".") or part.endswith(".partial") for part in parts)
 
 
-def _trajectories(folder: Path, trials: list[Path]) -> list[Path]:
-    """All else in a Harbor job's folder is its settings and its logs."""
-    by_trial = {trial: trajectories_of(trial) for trial in trials}
-    if not any(by_trial.values()):
-        raise UserError(f"{folder} holds {len(trials)} Harbor trials, and none has an ATIF trajectory")
-    if lacking := [trial for trial, files in by_trial.items() if not files]:
-        warn_once(f"{folder}: {len(lacking)} trials have no ATIF trajectory and are not read, such as {lacking[0]}")
-    return [file for files in by_trial.values() for file in files]
+def _splits_of(files: list[Path], folder: Path) -> list[str]:
+    """A split's name counts where it is the whole name of a file or a folder.
 
-
-def _split_of(file: Path, folder: Path) -> str:
-    """The split that a word of its path names, as on the hub.
-
-    A trial's path holds its task's name, such as fix-test-runner, so there only a whole name counts.
+    As one word of a name it may mean anything, as in web-dev or fix-test-runner. There it counts only beside a file
+    for training, or one whose name differs in that word alone, and never in a file that is one trial.
     """
+    names = [file.relative_to(folder).as_posix().lower() for file in files]
+    parts = [_SPLIT_PART.search(name) for name in names]
+    words = [part or _split_word(file, name) for file, name, part in zip(files, names, parts, strict=True)]
+    stems = [re.sub(r"[\W_]", "", _SPLIT_WORD.sub("", name.partition(".")[0])) for name in names]
+    twins, has_train = Counter(stems), any(word and word[1] == "train" for word in words)
+    return [
+        _SPLIT_NAMES[word[1]] if word and (part or has_train or twins[stem] > 1) else "train"
+        for word, part, stem in zip(words, parts, stems, strict=True)
+    ]
 
-    def named(text: str, separators: str) -> str | None:
-        return next((_SPLIT_NAMES[word] for word in re.split(separators, text.lower()) if word in _SPLIT_NAMES), None)
 
-    relative = file.relative_to(folder)
-    by_word, by_name = named(str(relative), "[^a-z]+"), named(str(relative), "[/.]")
-    if format_of(file) != ".json":
-        by_name = by_name or named(file.name, "[^a-z]+")
-    is_trial = by_word != by_name and len(list(islice(read_file(file, Columns()), 2))) == 1
-    return (by_name if is_trial else by_word) or "train"
+def _split_word(file: Path, name: str) -> re.Match[str] | None:
+    word = _SPLIT_WORD.search(name)
+    may_be_trial = word and (format_of(file) == ".json" or not _SPLIT_WORD.search(file.name.lower()))
+    return None if may_be_trial and len(list(islice(read_file(file, Columns()), 2))) == 1 else word
 
 
 def _natural_order(path: Path) -> list[Any]:

@@ -68,4 +68,6 @@ def _with_offsets(example: Example, item: Transcript, pieces: list[Piece], promp
     tokens = example.start + np.maximum(np.searchsorted(offsets[:, 0], item.step_ends) - 1, 0)
     labels = item.step_labels or [math.nan] * len(tokens)
     spans = tuple(Span(token, token + 1, label) for token, label in zip(tokens.tolist(), labels, strict=True))
+    if item.step_labels:  # A step whose label is null carries no loss.
+        spans = tuple(span for span in spans if not math.isnan(span.label))
     return replace(example, spans=spans, stepwise=True, offsets=offsets)

@@ -60,6 +60,8 @@ class Template:
         """`apply`, with tool calls and reasoning in the form that this template reads, and no message lost."""
         if any(message["role"] == "developer" for message in messages) and not self._has_developer_role:
             messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
+        if any(message["role"] == "system" for message in messages[1:]) and not self._has_late_system:
+            messages = messages[:1] + [x | {"role": "user"} if x["role"] == "system" else x for x in messages[1:]]
         shape = reply, *((m["role"], bool(m["content"]), len(m.get("tool_calls") or ())) for m in messages)
         if (form := self._forms.get(shape)) is None:
             if len(self._forms) > 1024:
@@ -83,10 +85,16 @@ class Template:
     @cached_property
     def _has_developer_role(self) -> bool:
         """OpenAI's newer name for the system."""
+        return self._writes(("developer", "@text@"), ("user", "?"))
+
+    @cached_property
+    def _has_late_system(self) -> bool:
+        """One in mid-chat, as an agent's harness adds after a summary."""
+        return self._writes(("user", "?"), ("assistant", "?"), ("system", "@text@"), ("user", "?"))
+
+    def _writes(self, *turns: tuple[str, str]) -> bool:
         with suppress(UserError):
-            return "@text@" in self.apply(
-                [{"role": "developer", "content": "@text@"}, {"role": "user", "content": "?"}], True
-            )
+            return "@text@" in self.apply([{"role": role, "content": text} for role, text in turns], reply=True)
         return False
 
     def _find_form(self, messages: Messages, reply: bool) -> bool:

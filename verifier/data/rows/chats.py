@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from verifier.data.limits import check_nesting, check_text
+from verifier.data.limits import check_nesting, check_size, check_text
 from verifier.data.rows.dialects import is_entry, read_messages
 from verifier.data.rows.dialects.message import Message, as_json, message, refuse_unknown, split_content
 from verifier.runtime.errors import UserError
@@ -30,7 +30,9 @@ def as_messages(chat: Any) -> list[Any]:
     if not isinstance(entries, list | tuple) or not entries or not all(isinstance(x, dict) for x in entries):
         raise UserError(f"expected messages, and found {reprlib.repr(chat)}")
     check_nesting(list(entries))
-    messages = with_system(read_messages(list(entries)), system)
+    if not (messages := with_system(read_messages(list(entries)), system)):
+        raise UserError("every step of this chat is a sub-agent's")
+    check_size([found["content"] for found in messages])
     for found in messages:
         check_text(found["content"])
         if len(found) > 2:
@@ -53,7 +55,7 @@ def looks_like_chat(cell: Any) -> bool:
     if not isinstance(entries, list) or not entries or not is_entry(entries[0]):
         return False
     try:
-        return read_messages(entries[:1])[0]["role"] in ("system", "developer", "user", "assistant")
+        return all(x["role"] in ("system", "developer", "user", "assistant") for x in read_messages(entries[:1])[:1])
     except UserError:
         return entries[0].get("role") in ("system", "user", "assistant") and "content" in entries[0]
 
@@ -78,16 +80,25 @@ def tools_in(chat: Any) -> Any:
 
 def with_system(messages: list[Any], system: Any) -> list[Any]:
     """Anthropic's form and ShareGPT keep the system prompt beside the messages."""
-    if not system or messages[0]["role"] == "system":
+    if not messages or not (text := split_content(system)[0] if system else ""):
         return messages
-    return [message("system", split_content(system)[0]), *messages]
+    if messages[0]["role"] not in ("system", "developer"):
+        return [message("system", text), *messages]
+    if text.strip() not in messages[0]["content"]:
+        raise UserError("the chat has a system message, and another system prompt stands beside it")
+    return messages
 
 
 def split_chat(chat: Any) -> tuple[list[Any], list[Any]]:
     """The prompt, and all from the policy's first reply on."""
     messages = as_messages(chat)
     prompt = prompt_of_chat(messages)
-    if not 0 < len(prompt) < len(messages):
+    if not prompt:
+        raise UserError(
+            "a chat needs a prompt, and this begins with the policy's reply. Put the task before it as a user message, "
+            "or name the column of the task with --prompt-key and this one with --completion-key"
+        )
+    if len(prompt) == len(messages):
         raise UserError("a chat needs a prompt and then an assistant message")
     return prompt, messages[len(prompt) :]
 

@@ -43,3 +43,24 @@ def as_template_kwargs(value: Any) -> dict[str, Any]:
     if not isinstance(kwargs, dict):
         raise UserError(f"chat_template_kwargs must be a JSON object, and this is {reprlib.repr(value)}")
     return dict(sorted(kwargs.items()))
+
+
+def is_list_of(value: Any, *kinds: type) -> bool:
+    return isinstance(value, list) and any(isinstance(item, kinds) for item in value[:1])
+
+
+def is_replies(value: Any) -> bool:
+    """Assistant messages alone, which may be several replies to one prompt."""
+    return is_list_of(value, dict) and all(isinstance(x, dict) and x.get("role") == "assistant" for x in value)
+
+
+def as_mask(cell: Any, length: int) -> np.ndarray:
+    mask = np.asarray(cell) if isinstance(cell, np.ndarray) or not is_list_of(cell, list) else np.empty(())
+    if mask.shape != (length,) or mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+        raise UserError(f"a roll-out has {length} tokens, and its roll_outs_mask must have a 0 or a 1 for each")
+    return mask.astype(bool)
+
+
+def check_parallel(key: str, values: Any, count: int) -> None:
+    if len(values) != count:
+        raise UserError(f"the row has {count} roll-outs, but {len(values)} in column {key!r}: the lengths must match")

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from verifier.data.columns import Columns
 from verifier.data.io.sources import Source
-from verifier.data.limits import check_size
-from verifier.data.rows.layouts import read_group
-from verifier.runtime.errors import located
+from verifier.data.rows.layouts import read_groups
 
 SECONDS = 0.5
 
@@ -15,9 +13,6 @@ SECONDS = 0.5
 def preflight(data_path: str, columns: Columns) -> None:
     """Check a file's first rows. All of them are checked again later, as is data that is not one file."""
     path, deadline = Path(data_path).expanduser(), time.monotonic() + SECONDS
-    for place, row in Source(data_path, (path,)).rows(columns) if path.is_file() else ():
-        with located(place):
-            for transcript in read_group(row, columns).transcripts:
-                check_size(transcript.prompt, transcript.completion)
+    for _ in read_groups(Source(data_path, (path,)), columns) if path.is_file() else ():
         if time.monotonic() > deadline:
             return

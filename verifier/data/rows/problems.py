@@ -2,58 +2,87 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from verifier.data.columns import Columns
-from verifier.data.rows.messages import Content, as_content
+from verifier.data.columns import Columns, Layout
+from verifier.data.rows.messages import Content, as_content, is_list_of
+from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError
 
-
-def identify(row: dict[str, Any], prompts: Iterable[Content], columns: Columns) -> tuple[int | None, int | None]:
-    """The row's problem, which --problem-key gives or else its prompt; and its prompt."""
-    prompt = _prompt_of_row(row, prompts, columns)
-    key = columns.require("problem", row) if columns.problem_key else columns.find("problem", row)
-    return _by_key(row[key], key) if key else prompt, prompt
+DATA_RULES = 4
+"""A run stores it. Raise it in a release in which a row that was read before gives other ids, labels or problems."""
 
 
-def _prompt_of_row(row: dict[str, Any], prompts: Iterable[Content], columns: Columns) -> int | None:
-    """By its text, if that stands beside ids. None for a row whose roll-ins do not show where the prompt ends."""
-    distinct = list({id(prompt): prompt for prompt in prompts}.values())
-    if distinct and isinstance(distinct[0], np.ndarray) and (key := columns.find("question", row)):
-        text = row[key]
-        if text and (isinstance(text, str) or (isinstance(text, list) and isinstance(text[0], dict))):
-            return problem_of(as_content(text))
-    found = {problem_of(prompt) for prompt in distinct}
-    return found.pop() if len(found) == 1 and (len(distinct[0]) or isinstance(distinct[0], str)) else None
+class Problems:
+    """Numbers the problems of one pass over a source. A run keeps the `rules` that it began under, and so its split."""
+
+    def __init__(self, columns: Columns, rules: int = DATA_RULES) -> None:
+        self._columns, self._rules = columns, rules
+        self._by_task: dict[int, int] = {}
+        self._by_prompt: dict[int, int] = {}
+
+    def identify(
+        self, row: dict[str, Any], layout: Layout, items: list[Transcript], bare: list[Transcript]
+    ) -> tuple[int | None, int | None]:
+        """The row's problem, and its prompt. `bare` are the `items` without the parts that other columns add."""
+        prompt = self._prompt_of(row, items)
+        if key := layout.get("problem"):
+            if _is_blank(row[key]):
+                raise UserError(f"column {key!r} is empty, and --problem-key needs an entry in each row")
+            return _by_key(row[key]), prompt
+        if self._rules == 1:  # Only a shared prompt that was the same to the last space joined rows.
+            shared = bare and not ("prompt" in layout and is_list_of(row[layout["prompt"]], list))
+            return _digest(_turns_of(bare[0].prompt)) if shared else None, prompt
+        if self._rules < 4:  # Neither a task's id nor the columns beside a text were read.
+            return self._prompt_of(row, bare) if bare and isinstance(bare[0].prompt, str) else prompt, prompt
+        if not (key := layout.get("task_id") or layout.get("task_name")) or _is_blank(row[key]):
+            return prompt, prompt
+        # An id may be a row's own, so equal prompts join too. But in a dialogue the prompt is only an opening line.
+        task = _by_key(row[key])
+        problem = self._by_task.get(task, task)
+        if prompt and not any(isinstance(item.completion, list) and len(item.completion) > 1 for item in items):
+            problem = self._by_prompt.setdefault(prompt, problem)
+        return self._by_task.setdefault(task, problem), prompt
+
+    def _prompt_of(self, row: dict[str, Any], items: list[Transcript]) -> int | None:
+        """By its text, if that stands beside ids. None for a row whose roll-ins do not show where the prompt ends."""
+        distinct = list({id(item.prompt): item.prompt for item in items}.values())
+        if distinct and isinstance(distinct[0], np.ndarray) and (key := self._columns.find("question", row)):
+            text = row[key]
+            if text and (isinstance(text, str) or is_list_of(text, dict)):
+                return problem_of(as_content(text))
+        found = {problem_of(prompt) for prompt in distinct}
+        return found.pop() if len(found) == 1 and (len(distinct[0]) or isinstance(distinct[0], str)) else None
 
 
 def problem_of(prompt: Content) -> int:
     """Spaces at the ends of the text and of its lines do not count, nor does a reply that has begun."""
     if isinstance(prompt, np.ndarray):
         return xxhash.xxh3_64_intdigest(prompt.astype(np.int64).tobytes())
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-    return _digest([(message["role"], _tidy(message["content"])) for message in asked])
-
-
-def exactly(prompt: Content) -> str:
-    if isinstance(prompt, np.ndarray):
-        return str(prompt.tolist())
-    return str([("user", prompt)] if isinstance(prompt, str) else [(x["role"], x["content"]) for x in prompt])
+    turns = _turns_of(prompt)
+    asked = turns[:-1] if turns[-1][0] == "assistant" else turns
+    return _digest([(role, _tidy(text)) for role, text in asked])
 
 
 def problem_of_place(place: str) -> int:
     return _digest({"place": place})
 
 
-def _by_key(entry: Any, key: str) -> int:
+def _turns_of(prompt: Content) -> list[Any]:
+    if isinstance(prompt, np.ndarray):
+        return prompt.tolist()
+    return [("user", prompt)] if isinstance(prompt, str) else [(said["role"], said["content"]) for said in prompt]
+
+
+def _is_blank(entry: Any) -> bool:
+    return entry is None or entry != entry or not str(entry).strip()
+
+
+def _by_key(entry: Any) -> int:
     """7, 7.0 and "7" are one entry, since formats differ in what they make of it."""
-    if entry is None or entry != entry or not str(entry).strip():
-        raise UserError(f"column {key!r} is empty, and --problem-key needs an entry in each row")
     if isinstance(entry, float) and entry.is_integer():
         entry = int(entry)
     return _digest(entry if isinstance(entry, dict | list) else _tidy(str(entry)))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from verifier.data.batching.token_table import DATA_RULES
+from verifier.data.rows.problems import DATA_RULES
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
 from verifier.training.config import TrainConfig

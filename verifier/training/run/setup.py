@@ -11,10 +11,10 @@ import xxhash
 from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.sampler import Batches
-from verifier.data.batching.token_table import DATA_RULES
 from verifier.data.io.sources import paths_in
 from verifier.data.labels import success
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.rows.problems import DATA_RULES
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
 from verifier.objectives.balance import balanced_sampler

@@ -1,26 +1,32 @@
-"""The forms that chats are written in. Each dialect is a module that reads its own entries as `Message`s.
+"""The forms that chats are written in. Each dialect is a module here that reads its own entries as `Message`s.
 
-To add one, write `matches(entry)` and `read(entry)`, and list the module in `DIALECTS`.
+To add one, write a module with `matches(entry)` and `read(entry)`. An entry that none matches is read as OpenAI's.
 """
 
-from types import ModuleType
+import pkgutil
+from importlib import import_module
 from typing import Any
 
-from verifier.data.rows.dialects import anthropic, atif, openai_chat, responses, sharegpt
-from verifier.data.rows.dialects.message import Message
+from verifier.data.rows.dialects import openai_chat, responses
+from verifier.data.rows.dialects.message import Message, UnknownKeys
 
-DIALECTS = (atif, sharegpt, responses, anthropic, openai_chat)
-"""The first that matches an entry reads it."""
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+_DIALECTS = [module for module in _MODULES if hasattr(module, "matches") and module is not openai_chat]
 
 
 def is_entry(value: Any) -> bool:
     """Whether `value` has the shape of a message, a step or an item of some dialect."""
-    return isinstance(value, dict) and any(dialect.matches(value) for dialect in DIALECTS)
+    return isinstance(value, dict) and any(dialect.matches(value) for dialect in (openai_chat, *_DIALECTS))
 
 
 def read_messages(entries: list[dict[str, Any]]) -> list[Message]:
-    return responses.join_replies([message for entry in entries for message in _dialect_of(entry).read(entry)])
-
-
-def _dialect_of(entry: dict[str, Any]) -> ModuleType:
-    return next((dialect for dialect in DIALECTS if dialect.matches(entry)), openai_chat)
+    messages: list[Message] = []
+    unknown: list[UnknownKeys] = []
+    for entry in entries:
+        try:
+            messages += next((dialect for dialect in _DIALECTS if dialect.matches(entry)), openai_chat).read(entry)
+        except UnknownKeys as error:
+            unknown.append(error)
+    if unknown:
+        raise UnknownKeys("the chat", [key for error in unknown for key in error.keys]) if unknown[1:] else unknown[0]
+    return responses.join_replies(messages)

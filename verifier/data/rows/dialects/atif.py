@@ -24,6 +24,8 @@ def matches(entry: dict[str, Any]) -> bool:
 
 def read(step: dict[str, Any]) -> list[Message]:
     """What was said, and then what came back."""
+    if _is_subagents(step):
+        return []
     refuse_unknown(step, "an ATIF step", _KEYS | _METADATA)
     role, (text, thought) = _ROLES[step["source"]], split_content(step.get("message"))
     said = message(
@@ -37,7 +39,13 @@ def read(step: dict[str, Any]) -> list[Message]:
     for observation in entries_in(step.get("observation"), "observation"):
         refuse_unknown(observation, "an ATIF observation", {"results"})
         results += entries_in(observation.get("results"), "results")
-    return [said, *(_result(result, "tool" if role == "assistant" else "user") for result in results)]
+    answers = [_result(result, "tool" if role == "assistant" else "user") for result in results]
+    return [said, *(answer for answer in answers if answer["content"] or role == "assistant")]
+
+
+def _is_subagents(step: dict[str, Any]) -> bool:
+    """Claude Code's trials have a sub-agent's steps among the policy's, which saw only its report."""
+    return isinstance(extra := step.get("extra"), dict) and bool(extra.get("is_sidechain"))
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:

@@ -10,17 +10,19 @@ from typing import Any
 
 from verifier.runtime.errors import UserError
 
-MEDIA = ("image", "images", "image_url", "input_image", "video", "videos", "audio", "input_audio")
+MEDIA = ("image", "images", "image_url", "input_image", "video", "videos", "audio", "input_audio", "is_audio")
 METADATA = {
     *("id", "index", "turn_idx", "step_id", "timestamp", "created_at", "status", "phase", "requestor", "model"),
     *("finish_reason", "stop_reason", "stop_sequence", "usage", "cost", "metrics", "logprobs", "raw_data"),
     *("annotations", "citations", "cache_control", "signature", "encrypted_content", "format"),
     *("metadata", "extra", "extra_content", "provider_specific_fields", "response_metadata", "usage_metadata"),
-    *("parsed", "parsed_arguments", "is_audio", "artifact", "example", "meta", "_meta"),
+    *("parsed", "parsed_arguments", "artifact", "example", "meta", "_meta"),
+    *("generation_time_seconds", "is_audio", "contains_speech", "chunk_id", "is_final_chunk", "utterance_ids"),
 }
 """Keys of a message, a part or a call that hold nothing which the policy read or wrote."""
 
-_ROLES = {
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_SYNONYMS = {
     **dict.fromkeys(["human", "exit"], "user"),  # mini-swe-agent ends a chat with an exit.
     **dict.fromkeys(["ai", "gpt", "chatgpt", "model", "bot", "agent"], "assistant"),
     **dict.fromkeys(["function", "observation", "function_response", "tool_response"], "tool"),
@@ -40,9 +42,19 @@ class Message(dict[str, Any]):
     """
 
 
+class UnknownKeys(UserError):
+    def __init__(self, holder: str, keys: Iterable[str]) -> None:
+        self.keys = list(dict.fromkeys(keys))
+        super().__init__(
+            f"{holder} has the key {' and the key '.join(map(repr, self.keys))}, neither rendered nor known to be "
+            "metadata. If the model should read it, put it in the text. If not, move it under a key 'metadata', "
+            f"or pass --metadata-keys {' '.join(map(str, self.keys))}"
+        )
+
+
 def role_of(speaker: str) -> str:
     """Our name for it. `function_call` stands for a reply whose text is its calls."""
-    return _ROLES.get(name := speaker.strip().lower(), name)
+    return _SYNONYMS.get(name := speaker.strip().lower(), name)
 
 
 def message(role: str, content: str = "", **fields: Any) -> Message:
@@ -123,11 +135,8 @@ def entries_in(value: Any, key: str) -> list[dict[str, Any]]:
 
 def refuse_unknown(entry: dict[str, Any], what: str, known: Collection[str]) -> None:
     refuse_media(entry)
-    if (key := _unknown_key(entry, {*known, *METADATA})) is not None:
-        raise UserError(
-            f"{what} has the key {key!r}, which is neither rendered nor known to be metadata. If the model should "
-            "read it, put it in the text. If not, name it with --metadata-keys, or move it under a key 'metadata'"
-        )
+    if keys := _unknown_keys(entry, {*known, *METADATA}):
+        raise UnknownKeys(what, keys)
 
 
 def refuse_media(fields: dict[str, Any]) -> None:
@@ -140,8 +149,8 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _unknown_key(entry: dict[str, Any], known: Collection[str]) -> str | None:
-    return next((key for key, value in entry.items() if key not in known and not _is_empty(value)), None)
+def _unknown_keys(entry: dict[str, Any], known: Collection[str]) -> list[str]:
+    return [key for key, value in entry.items() if key not in known and not _is_empty(value)]
 
 
 def _text_of(part: dict[str, Any], *keys: str) -> str:
@@ -158,7 +167,7 @@ def _is_part(value: Any) -> bool:
         return False
     if kind in MEDIA:
         return bool(value.keys() & {"source", "data", "image", "image_url", "input_audio"})
-    return kind in _TEXT_PARTS and "text" in value and _unknown_key(value, _PART_KEYS) is None
+    return kind in _TEXT_PARTS and "text" in value and not _unknown_keys(value, _PART_KEYS)
 
 
 def _is_media(name: str, cell: Any) -> bool:

@@ -1,0 +1,91 @@
+"""The parts of a prompt that stand in columns of their own: a system prompt, tools, and Alpaca's input and history."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from verifier.data.columns import Layout
+from verifier.data.io.arrow import without_padding
+from verifier.data.io.csv_file import literal
+from verifier.data.rows.chats import as_messages, tools_in, with_system
+from verifier.data.rows.dialects.message import message
+from verifier.data.rows.messages import Content, as_content, is_list_of
+from verifier.runtime.errors import UserError
+
+_RENDERED = re.compile(r"<[|\uff5c]|<s>|<bos>|\[INST]|(system|user)\n.*\nassistant\n", re.DOTALL)
+
+
+def with_parts(prompt: Content, row: dict[str, Any], layout: Layout) -> Content:
+    """As the policy saw it. Token ids hold every part already, and a text may."""
+    for role, add in (("input", _with_input), ("history", _with_history), ("system", _with_system)):
+        if role not in layout or isinstance(prompt, np.ndarray):
+            continue
+        part = without_padding(row[layout[role]])
+        if part in (None, "", []) or part != part or _holds(prompt, part):
+            continue
+        try:
+            if isinstance(prompt, str) and _RENDERED.match(prompt):
+                raise UserError("the prompt has been through a chat template, and lacks this part")
+            prompt = as_content(add(prompt, part))
+        except UserError as error:
+            cure = f"If the policy never saw it, pass --metadata-keys {layout[role]}"
+            raise UserError(f"column {layout[role]!r}: {error}. {cure}") from error
+    return prompt
+
+
+def template_options(row: dict[str, Any], layout: Layout, contents: list[Any]) -> dict[str, Any]:
+    """A transcript's `tools` and `template_kwargs`. A chat among the `contents` may carry the tools."""
+    carried = next(filter(None, map(tools_in, contents)), None)
+    tools = _option(row, layout.get("tools"), list) or without_padding(carried)
+    if tools and layout.get("tools") == "functions":  # OpenAI's older form
+        tools = [{"type": "function", "function": x} if isinstance(x, dict) and "type" not in x else x for x in tools]
+    return {"tools": tools, "template_kwargs": _option(row, layout.get("template_kwargs"), dict)}
+
+
+def _option(row: dict[str, Any], key: str | None, kind: type) -> Any:
+    """Data sets often hold it as JSON text, since its shape differs by row."""
+    if not key or not (cell := row[key]):
+        return None
+    cell = literal(cell) if isinstance(cell, str) else without_padding(cell)
+    if not isinstance(cell, kind):
+        raise UserError(f"column {key!r} must hold a JSON {'list' if kind is list else 'object'}")
+    return cell
+
+
+def _holds(prompt: Any, part: Any) -> bool:
+    """As a field of its own, and not as a word that a sentence happens to have."""
+    if not isinstance(part, str):
+        return False
+    for text in [prompt] if isinstance(prompt, str) else (said["content"] for said in prompt):
+        before, found, after = text.partition(part.strip() or part)
+        if found and before.rstrip(" ")[-1:] in "\n:>]" and after.lstrip(" ")[:1] in "\n<[":
+            return True
+    return False
+
+
+def _with_input(prompt: Any, part: Any) -> Any:
+    """On a line after the instruction, as LlamaFactory and ms-swift join them."""
+    if not isinstance(part, str | int | float):
+        raise UserError("it must be text, to follow the prompt")
+    if isinstance(prompt, str):
+        return f"{prompt}\n{part}" if prompt else str(part)
+    if prompt[-1]["role"] != "user":
+        raise UserError("the prompt must end in a user message for it to join")
+    return [*prompt[:-1], prompt[-1] | {"content": f"{prompt[-1]['content']}\n{part}"}]
+
+
+def _with_history(prompt: Any, part: Any) -> Any:
+    if is_list_of(part, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in part):
+        part = [{"role": x, "content": y} for turn in part for x, y in zip(("user", "assistant"), turn, strict=True)]
+    chat = _as_chat(prompt)
+    start = chat[0]["role"] == "system"
+    return [*chat[:start], *as_messages(part), *chat[start:]]
+
+
+def _with_system(prompt: Any, part: Any) -> Any:
+    return with_system(_as_chat(prompt), part)
+
+
+def _as_chat(prompt: Any) -> Any:
+    return [message("user", prompt)] if isinstance(prompt, str) else prompt
