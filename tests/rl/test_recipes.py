@@ -96,11 +96,11 @@ def test_the_torchrl_transform_reads_tool_calls_once_and_sees_a_cut_off_reply(ag
 def test_expert_iteration_keeps_the_top_k_and_trains(settings, lm, monkeypatch, capsys):
     given, kept, extend = [], [], ReplayBuffer.extend
 
-    def rewards(self, prompts, completions, **_):
+    def rewards(self, transcripts):
         given.append(np.random.default_rng(len(given)).permuted([[0.1, 0.35, 0.6, 0.85]] * 3, axis=1).ravel().tolist())
         return given[-1]
 
-    monkeypatch.setattr(Client, "score", rewards)
+    monkeypatch.setattr(Client, "score_transcripts", rewards)
     monkeypatch.setattr(ReplayBuffer, "extend", lambda self, items: kept.extend(items) or extend(self, items))
     run("expert_iteration.py", monkeypatch, **settings, rounds=2, problems_per_round=3, top_k=2)
     assert [item["reward"].item() for item in kept] == pytest.approx([0.85, 0.6] * 6)
