@@ -22,8 +22,8 @@ FORMAT_1 = RELEASED / "format_1"
 EXPECTED = {name: json.loads((RELEASED / name / "expected.json").read_text()) for name in ("5d08b6b", "58d19f4")}
 RUNS = {("format_1", name): run for name, run in json.loads((FORMAT_1 / "curves.json").read_text()).items()}
 RUNS |= {(release, name): run for release in EXPECTED for name, run in EXPECTED[release]["runs"].items()}
-OTHER_IDS = {("format_1", "chats"), ("5d08b6b", "agent"), ("5d08b6b", "pairs"), ("5d08b6b", "steps")}
-OTHER_IDS |= {("58d19f4", "columns")}
+OTHER_IDS = {("format_1", "chats"), ("58d19f4", "columns"), ("58d19f4", "turns")}
+OTHER_IDS |= {("5d08b6b", name) for name in ("agent", "pairs", "steps")}
 """The runs whose rows give other ids or labels today."""
 
 

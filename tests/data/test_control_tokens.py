@@ -36,7 +36,7 @@ def control_ids(found, prompt_format=FORMAT):
         lambda text: ("q", [call(json.dumps({"a": text}).replace("<", "\\u003c"))]),
     ],
 )
-def test_a_spelt_control_token_is_plain_text_wherever_it_stands(roll_out):
+def test_a_literal_control_token_is_plain_text_wherever_it_stands(roll_out):
     forged, honest = example(*roll_out(FORGED)), example(*roll_out("No."))
     assert control_ids(forged) == control_ids(honest) and len(forged.spans) == len(honest.spans)
     assert "Well done.<|im_end|>" in FORMAT.decode(forged.ids.tolist())

@@ -50,7 +50,7 @@ def test_a_dialect_gives_the_ids_of_the_same_chat_in_openais_form(dialect):
         chat = random_chat(random.Random(seed))
         written = DIALECTS[dialect](chat)
         assert text(written) == text(json.dumps(written)) == text(chat)
-    whole = [ASK, CALLS, RESULT, DONE]
+    whole = [ASK, CALLS | {"reasoning_content": "Hm."}, RESULT, DONE]
     expected = agent.tokenizer().apply_chat_template(whole, tokenize=False)
     assert text(DIALECTS[dialect](whole)) + "\n" == expected
 

@@ -1,10 +1,12 @@
 """Rendering under the real chat templates that TRL ships, against transformers' own."""
 
 import json
+import random
 import re
 from datetime import datetime
 from functools import cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -86,9 +88,11 @@ def check(name, completion, kept, **kwargs):
         return
     starts = [i for i, message in enumerate(completion) if message["role"] == "assistant"]
     openings = [reference(name, QUESTION + completion[:i], True, **kwargs) for i in starts]
-    if all(map(whole.startswith, openings)) and all(word in whole for word in kept):
+    cuts = [reference(name, QUESTION + completion[: i + 1], **kwargs).rstrip() for i in starts[:-1]]
+    if all(map(whole.startswith, openings + cuts)) and all(word in whole for word in kept):
         if whole.endswith(kept[-1]):  # GLM's template writes no end token.
-            whole += prompt_format.end_of_turn
+            stops = [0, *map(len, cuts), len(whole)]
+            whole = "".join(whole[a:b] + prompt_format.end_of_turn for a, b in pairwise(stops))
         ids = [token for part in prompt_format.tokenize(found) for token in part.tolist()]
         expected = prompt_format.tokenizer.encode(whole)
         assert prompt_format.decode(ids) == prompt_format.decode(expected[: len(ids)])
@@ -126,6 +130,17 @@ def test_a_tool_trace_follows_the_template_or_the_docs_name_it_as_refused(name):
     assert [piece.written for piece in found] == [False, True, False, True]
     assert "Oslo" in found[1].content and "drizzle" in found[2].content
     assert pieces(name, [call('{"city": "Oslo"}'), *trace[1:]], tools=TOOLS) == found
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_replys_ids_do_not_depend_on_what_follows_it(name):
+    rng, on = random.Random(name), {"enable_thinking": True, "thinking": True}
+    turns = [[reply("Yes"), *QUESTION], [reply("No</s>"), *QUESTION], [reply("So", **thought("Hm")), *QUESTION]]
+    turns += [[call(), RESULT], [call(**thought("Look")), RESULT]] * (f"`{name}`" not in PAGE.partition("## Tested")[2])
+    chat = [message for turn in rng.sample(turns, len(turns)) for message in turn] + [reply("Done")]
+    found = pieces(name, chat, **on)
+    for stop in range(1, len(chat), 2):
+        assert pieces(name, chat[:stop], **on) == found[: stop + 1]
 
 
 def test_the_docs_count_the_templates():

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForTokenClassification
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from tests import agent, launch, makers
 from tests.chats import DIALECTS, random_chat
@@ -196,8 +197,8 @@ def test_a_linear_head_that_learnt_logits_is_read_as_logits(lm, tmp_path):
     )
 
 
-def test_scoring_starts_from_the_trainings_length_and_truncation(lm, tmp_path, capsys):
-    run = train(lm, tmp_path, [{"prompt": "q", "completion": "a" * 30, "label": 1}], max_length=20, truncation="middle")
+def test_scoring_starts_from_the_trainings_length_and_keeps_the_ending(lm, tmp_path, capsys):
+    run = train(lm, tmp_path, [{"prompt": "q", "completion": "a" * 30, "label": 1}], max_length=20)
     prompt, completion = [6, 7], list(range(10, 50))
     (cut,) = Scorer.from_pretrained(run, overlong="truncate").details([prompt], [completion])
     whole = Scorer.from_pretrained(run)
@@ -217,7 +218,7 @@ def test_the_middle_goes_in_whole_turns(model):
     whole = Scorer.from_pretrained(model)
     fitting = len(agent.prompt_ids(prompt)) + len(whole.token_values([prompt], [turns[starts[4] :]])[0])
     for limit in (fitting, fitting + 5):
-        scorer = Scorer.from_pretrained(model, max_length=limit, overlong="truncate", truncation="middle")
+        scorer = Scorer.from_pretrained(model, max_length=limit, overlong="truncate")
         (score,) = scorer.details([prompt], [[*turns, {"role": "user", "content": "Thanks."}]], turns=True)
         expected = [None] * 4 + whole.turn_values([prompt], [turns[starts[4] :]])[0]
         assert score.truncated and score.turn_values == pytest.approx(expected, abs=1e-5)
@@ -247,3 +248,40 @@ def test_fractions_for_steps_end_in_the_outcome_and_a_2_beside_fractions_is_refu
     with pytest.raises(SystemExit):
         train(lm, tmp_path, [{"prompt": "q", "completion": "a", "label": x} for x in (0, 0.5, 2.0)], num_labels=1)
     assert "row 3" in capsys.readouterr().err
+
+
+def test_a_turns_value_is_that_of_the_chat_cut_there(model):
+    scorer, turns = Scorer.from_pretrained(model), [*agent.REPLY, *agent.ASK] * 2 + agent.REPLY
+    cut = scorer.score([agent.ASK] * 3, [turns[:1], turns[:3], turns])
+    assert scorer.turn_values([agent.ASK], [turns])[0] == pytest.approx(cut, abs=1e-5)
+
+
+def test_a_stock_classifier_reads_what_its_template_writes_for_the_chat(tmp_path):
+    config = makers.config("qwen3", num_labels=1, pad_token_id=makers.VOCABULARY - 1)
+    (stock := AutoModelForSequenceClassification.from_config(config).eval()).save_pretrained(tmp_path / "rm")
+    agent.tokenizer().save_pretrained(tmp_path / "rm")
+    chats = [agent.ASK + agent.REPLY, *(random_chat(random.Random(seed)) for seed in range(5))]
+    rows = [{"prompt": "Roll a die.", "completion": "Five."}, *({"messages": chat} for chat in chats)]
+    expected = [
+        stock(agent.tokenizer().apply_chat_template(chat, return_tensors="pt")["input_ids"]).logits.sigmoid().item()
+        for chat in [chats[0], *chats]
+    ]
+    found = scored(tmp_path, tmp_path / "rm", rows, turns=True, token_values=True)
+    assert [row["value"] for row in found] == pytest.approx(expected, abs=1e-5)
+    for row, chat in zip(found[1:], chats, strict=True):
+        assert len(row["turn_values"]) == sum(message["role"] == "assistant" for message in chat)
+
+
+def test_a_head_under_another_name_is_loaded_or_named(lm, tmp_path, capsys):
+    folder, head = shutil.copytree(lm, tmp_path / "rm"), torch.nn.Linear(32, 1)
+    save_file({f"v_head.summary.{x}": y for x, y in head.state_dict().items()}, folder / "value_head.safetensors")
+    ids = makers.tokenizer().encode("<s><user>q<end>\n<assistant>a<end>\n")
+    expected = head(AutoModel.from_pretrained(lm)(torch.tensor([ids])).last_hidden_state[0, -1]).sigmoid().item()
+    assert Scorer.from_pretrained(folder).score(["q"], ["a"]) == pytest.approx([expected], abs=1e-5)
+
+    save_file({"regression_layer.weight": torch.zeros(5, 32)}, folder / "value_head.safetensors")
+    (folder / "reward_head.pt").touch()
+    with pytest.raises(ValueError, match=r"regression_layer\.weight, reward_head\.pt"):
+        Scorer.from_pretrained(folder)
+    Trainer.from_pretrained(folder)
+    assert "reward_head.pt), so a new head" in capsys.readouterr().out

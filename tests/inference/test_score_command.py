@@ -178,7 +178,7 @@ def test_a_step_that_is_truncated_away_keeps_its_place(settings, suffix):
     settings |= {"steps": True, "output_path": settings["output_path"].with_suffix(suffix)}
     [whole] = score(**settings, token_values=True)
     assert whole["step_values"] == [whole["token_values"][i] for i in (2, 5, 57, 60)]  # ".\n" is one token
-    [cut] = score(**settings, max_length=30, overlong="truncate")
+    [cut] = score(**settings, max_length=30, overlong="truncate", truncation="end")
     assert cut["step_values"] == pytest.approx([*whole["step_values"][:2], None, None], abs=1e-5)
     assert "token_values" not in cut
 

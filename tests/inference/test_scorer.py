@@ -113,7 +113,8 @@ def test_roll_outs_that_differ_only_past_the_limit_are_never_silently_tied(value
     assert [value is None for value in load(overlong="skip").score(prompts, completions)] == [True, True, False, True]
     cut = load(overlong="truncate").details(prompts, completions)
     assert [score and score.truncated for score in cut] == [True, True, False, None]
-    assert cut[0].value == pytest.approx(makers.plain_values(plain, [9], [7, 7, 7])[-1], abs=1e-5)
+    endings = [makers.plain_values(plain, [9], [7, 7, last])[-1] for last in (6, 8)]
+    assert [score.value for score in cut[:2]] == pytest.approx(endings, abs=1e-5)
     with pytest.warns(UserWarning, match="2 completions were truncated"):
         load(overlong="truncate").score(prompts, completions)
 
@@ -193,9 +194,8 @@ def test_offsets_give_each_tokens_characters(scorer):
 
 def test_steps_past_the_length_limit_are_left_out_with_a_warning(value_model):
     with pytest.warns(UserWarning, match="truncated"):
-        (values,) = Scorer.from_pretrained(value_model, max_length=9, overlong="truncate").step_values(
-            ["q"], [["a", "b"]]
-        )
+        scorer = Scorer.from_pretrained(value_model, max_length=9, overlong="truncate", truncation="end")
+        (values,) = scorer.step_values(["q"], [["a", "b"]])
     assert len(values) == 1
 
 

@@ -35,7 +35,7 @@ class Example:
     """The tokens that have a label, in order: those that the policy wrote, or each step's last."""
     problem: int = 0
     outcome: float = math.nan
-    """The whole roll-out's label."""
+    """The roll-out's label."""
     truncated: bool = False
     stepwise: bool = False
     """Each span is a step's last token."""
@@ -88,7 +88,7 @@ class Example:
             spans=spans,
             truncated=length < self.end,
             offsets=None if self.offsets is None else self.offsets[: max(0, length - self.start)],
-            dropped_spans=(0, len(self.spans) - len(spans)),
+            dropped_spans=(self.dropped_spans[0], len(self.spans) - len(spans)),
         )
 
     def _without_middle(self, length: int) -> "Example":
@@ -104,7 +104,7 @@ class Example:
             spans=tuple(Span(max(span.start, resume) - gap, span.stop - gap, span.label) for span in kept),
             truncated=True,
             offsets=None if self.offsets is None else self.offsets[gap:],
-            dropped_spans=(len(self.spans) - len(kept), 0),
+            dropped_spans=(self.dropped_spans[0] + len(self.spans) - len(kept), 0),
         )
 
 

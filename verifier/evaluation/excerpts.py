@@ -13,7 +13,7 @@ import numpy as np
 
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.scored_file import ScoredRollOut
-from verifier.evaluation.turns import Block, blocks_of, runs, split_turns
+from verifier.evaluation.turns import Passage, passages_of, runs, split_turns
 
 MAX_ROLL_OUTS, MAX_PARTS, MAX_BLOCKS, MAX_TOKENS = 100, 40, 8, 600
 MAX_CHARACTERS = 24_000
@@ -33,7 +33,7 @@ class ShownPart(NamedTuple):
 
     number: int
     value: float | None
-    blocks: list[Block]
+    blocks: list[Passage]
 
 
 class ShownToken(NamedTuple):
@@ -48,7 +48,7 @@ class Excerpt:
     roll_out: ScoredRollOut
     outcome: str
     copies: int
-    prompt: list[Block]
+    prompt: list[Passage]
     parts: list[ShownPart]
     """Empty where its tokens hold all that there is to show."""
     part_count: int
@@ -92,9 +92,9 @@ def _excerpt(item: ScoredRollOut, label: float, copies: int, step_threshold: flo
     errors = {"labelled": item.first_error, "predicted": item.predicted_error(step_threshold)}
     first_errors = {kind: step for kind, step in errors.items() if step is not None}
 
-    gold = [] if item.gold is None else [Block("", f"Gold answer: {item.gold}", False)]
+    gold = [] if item.gold is None else [Passage("", f"Gold answer: {item.gold}", False)]
     numbers = _kept(len(parts), MAX_PARTS, [*first_errors.values(), *([turn_drop.at] if turn_drop else [])])
-    prompt, *shown = _shortened([blocks_of(item.prompt, by_policy=False) + gold, *(parts[i] for i in numbers)])
+    prompt, *shown = _shortened([passages_of(item.prompt, by_policy=False) + gold, *(parts[i] for i in numbers)])
     tokens, token_drop = _tokens(item)
     return Excerpt(
         roll_out=item,
@@ -111,10 +111,12 @@ def _excerpt(item: ScoredRollOut, label: float, copies: int, step_threshold: flo
     )
 
 
-def _parts(item: ScoredRollOut) -> list[list[Block]]:
+def _parts(item: ScoredRollOut) -> list[list[Passage]]:
     if item.step_values and isinstance(item.completion, str):
         starts = [0, *(end + len("\n\n") for end in item.step_ends[:-1])]
-        return [blocks_of(item.completion[start:end], True) for start, end in zip(starts, item.step_ends, strict=True)]
+        return [
+            passages_of(item.completion[start:end], True) for start, end in zip(starts, item.step_ends, strict=True)
+        ]
     if item.token_texts and not item.is_trace:
         return []
     return split_turns(item.completion, item.transcript.mask, None if item.truncated else item.token_texts)
@@ -140,16 +142,16 @@ def _largest_drop(values: np.ndarray) -> Drop | None:
     return Drop(values[since], values[at], since, at)
 
 
-def _shortened(parts: list[list[Block]]) -> list[list[Block]]:
+def _shortened(parts: list[list[Passage]]) -> list[list[Passage]]:
     half = MAX_BLOCKS // 2
     parts = [
-        [*blocks[:half], Block("", f"[… {len(blocks) - MAX_BLOCKS:,} more …]", False), *blocks[-half:]]
+        [*blocks[:half], Passage("", f"[… {len(blocks) - MAX_BLOCKS:,} more …]", False), *blocks[-half:]]
         if len(blocks) > MAX_BLOCKS
         else blocks
         for blocks in parts
     ]
     limit = MAX_CHARACTERS // max(1, sum(map(len, parts)))
-    return [[Block(x.label[:30], _without_middle(x.text, limit), x.by_policy) for x in blocks] for blocks in parts]
+    return [[Passage(x.label[:30], _without_middle(x.text, limit), x.by_policy) for x in blocks] for blocks in parts]
 
 
 def _without_middle(text: str, limit: int) -> str:

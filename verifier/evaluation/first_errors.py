@@ -24,7 +24,7 @@ def as_first_error(cell: Any, steps: int) -> int:
     )
 
 
-def process_figures(first_errors: Sequence[tuple[int, int]]) -> dict[str, Any]:
+def process_metrics(first_errors: Sequence[tuple[int, int]]) -> dict[str, Any]:
     """From each solution's (labelled, predicted) first error. F1 is None unless there are solutions of both kinds."""
     with_error = [labelled == predicted for labelled, predicted in first_errors if labelled != NO_ERROR]
     without_error = [labelled == predicted for labelled, predicted in first_errors if labelled == NO_ERROR]

@@ -14,7 +14,7 @@ from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.runtime.errors import UserError
 
 
-class Entry(NamedTuple):
+class RollOutKey(NamedTuple):
     place: str
     problem: object
     content: int
@@ -26,7 +26,7 @@ class Side:
     """One file's or model's scores."""
 
     name: str
-    entries: list[Entry]
+    entries: list[RollOutKey]
     values: np.ndarray
     """NaN where there is none."""
     probabilities: bool
@@ -40,7 +40,7 @@ def read_side(name: str, roll_outs: Iterable[ScoredRollOut]) -> Side:
         text = item.transcript
         content = _digest(text.prompt, text.completion, text.finished, text.tools, text.template_kwargs)
         label = _digest(item.gold) if item.label is None else _digest(float(item.label), item.first_error)
-        entries.append(Entry(item.place, item.problem, content, label))
+        entries.append(RollOutKey(item.place, item.problem, content, label))
         values.append(math.nan if item.value is None else item.value)
         for cell in (item.value, item.token_values, item.step_values, item.turn_values):
             scores = np.array(cell, float)  # None becomes NaN, which is in no range.
@@ -82,7 +82,7 @@ def shared_roll_outs(roll_outs: Iterable[ScoredRollOut], sides: list[Side]) -> I
         yield kept
 
 
-def _by_problem_content(entries: list[Entry]) -> list[int]:
+def _by_problem_content(entries: list[RollOutKey]) -> list[int]:
     """An order that the rows' order does not change, so that a roll-out found in two problems meets its own copy."""
     totals: Counter[object] = Counter()
     for entry in entries:

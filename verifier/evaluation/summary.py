@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from verifier.evaluation import metrics, selection
-from verifier.evaluation.first_errors import process_figures
+from verifier.evaluation.first_errors import process_metrics
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.votes import why_no_votes
 
@@ -82,7 +82,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True, flattered: bool = 
     over_length = selection.estimate(gains.tolist(), bounds=(-1, 1)) if within else None
     process = {}
     if outcomes.first_errors is not None:
-        process = process_figures(outcomes.first_errors) | {"step_threshold": outcomes.step_threshold}
+        process = process_metrics(outcomes.first_errors) | {"step_threshold": outcomes.step_threshold}
         if process["process_f1"] is None:
             notes.append("The F1 needs solutions both with and without an error.")
     return {

@@ -21,7 +21,7 @@ class ScorerConfig:
     overlong: Overlong = "refuse"
     """For a longer sequence: stop with an error, score a part and flag it, or give no value."""
     truncation: Truncation | None = None
-    """What --overlong truncate drops: the end, or the middle, in whole turns. By default as in training."""
+    """What --overlong truncate drops: by default the middle, so that the ending decides the value; or the end."""
     calibrated: bool = False
     """Apply the temperature that training fitted on validation data. It changes no ranking."""
     precision: Precision = "auto"

@@ -24,7 +24,7 @@ class Encoder:
     vocabulary: int
     max_length: int
     overlong: Overlong = "refuse"
-    truncation: Truncation = "end"
+    truncation: Truncation = "middle"
     pad: int | None = None
     """transformers reads a sequence classifier at the last token that is not this one."""
 

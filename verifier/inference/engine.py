@@ -139,7 +139,7 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
         folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
     )
     pad = getattr(model.config, "pad_token_id", None) if model.head_design.kind == "linear" else None
-    truncation = config.truncation or record.truncation
+    truncation = config.truncation or "middle"
     encoder = Encoder(prompt_format, record, model.config.vocab_size, max_length, config.overlong, truncation, pad)
     model = for_inference(model, config.precision, device, config.attention_kernel)
     return encoder, Engine(model, device, config.micro_batch_tokens, cache_gib, temperature, weights, folder)

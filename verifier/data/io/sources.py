@@ -88,10 +88,10 @@ def open_splits(name: str) -> dict[str, Source]:
     """The splits at `name`. What has no splits is `train`, and so is the one split that NAME#SPLIT picks."""
     path = Path(name).expanduser()
     if "#" in name and "," not in name and not path.exists():
-        whole, _, wanted = name.rpartition("#")
-        splits = open_splits(whole)
+        base, _, wanted = name.rpartition("#")
+        splits = open_splits(base)
         if (wanted := _SPLIT_NAMES.get(wanted, wanted)) not in splits:
-            raise UserError(f"{whole} has the splits {', '.join(splits)} and none called {wanted}")
+            raise UserError(f"{base} has the splits {', '.join(splits)} and none called {wanted}")
         return {"train": splits[wanted]}
     if path.is_file():
         return {"train": Source(name, (path,))}
@@ -105,7 +105,7 @@ def open_splits(name: str) -> dict[str, Source]:
         try:
             return _dataset_splits(name, datasets.load_from_disk(str(path), keep_in_memory=False))
         except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"{name} is not a whole save_to_disk folder: {error}") from error
+            raise UserError(f"{name} is not a complete save_to_disk folder: {error}") from error
     if path.is_dir():
         return _folder_splits(path)
     if matches := sorted(map(Path, glob.glob(str(path))), key=_natural_order):  # noqa: PTH207

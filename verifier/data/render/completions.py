@@ -1,5 +1,6 @@
 """A completion as pieces of text: what the policy wrote, and what came between its replies."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,44 +39,40 @@ class Completions:
         pieces = [Piece(*x) for x in self._endings.turns_in(str(piece.content), header_of(turns.generation_prompt))]
         return [pieces[0]._replace(skipped=piece.skipped), *pieces[1:]]
 
-    def prepared(self, messages: Messages, open_end: bool) -> Messages:
-        """With control tokens escaped. The template ends each reply, so one that ends in a stop token loses it.
+    def prepared(self, messages: Messages, open_from: int = 0) -> Messages:
+        """With control tokens escaped. The template ends the replies before `open_from`, so they lose a stop token.
 
-        With `open_end` the last reply keeps it, as the sign that it has ended.
+        The others keep it, as the sign that they have ended.
         """
-        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         prepared = [self._control.escape(message) for message in messages]
-        for i in replies:
-            content = self._endings.unpad_end(messages[i]["content"])
-            if open_end and i == replies[-1] and not messages[i].get("tool_calls"):
-                prepared[i]["content"] = self._escaped_up_to_stop(content)
-            else:
-                prepared[i]["content"] = self._control.escape(self._endings.without_stop(content)[0], in_reply=True)
+        for i, message in enumerate(messages):
+            if message["role"] == "assistant":
+                content = self._endings.unpad_end(message["content"])
+                if i >= open_from and not message.get("tool_calls"):
+                    prepared[i]["content"] = self._escaped_up_to_stop(content)
+                else:
+                    prepared[i]["content"] = self._control.escape(self._endings.without_stop(content)[0], in_reply=True)
         return prepared
 
     def of_messages(self, turns: Turns, context: str, messages: Messages, finished: bool) -> list[Piece]:
+        """Each reply is written as if it were the chat's last, so its ids do not depend on what follows it."""
         if messages[0]["role"] != "assistant":
             raise UserError(f"a completion must start with an assistant message, not a {messages[0]['role']!r} one")
+        messages, pieces = self.prepared(messages), []
         starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        pieces = []
-        for start, stop in zip(starts, [*starts[1:], len(messages)], strict=True):
-            reply, answers = messages[start], messages[start + 1 : stop]
-            if stop < len(messages):
-                text, context = turns.exchange(context, reply, answers, more=True)
-            else:
-                text, context = self._ending(turns, context, reply, answers, finished)
-            pieces.append(Piece(text, written=reply.get("weight") != 0))
-            pieces += [Piece(context, written=False)] if answers or stop < len(messages) else []
+        for start, stop in pairwise([*starts, len(messages)]):
+            reply, answers, more = messages[start], messages[start + 1 : stop], stop < len(messages)
+            pieces.append(Piece(self._reply(turns, context, reply, finished or more), written=reply.get("weight") != 0))
+            if answers or more:
+                pieces.append(Piece(context := turns.after(reply, answers, more), written=False))
         return pieces
 
-    def _ending(self, turns: Turns, context: str, reply: Any, answers: Messages, finished: bool) -> tuple[str, str]:
-        """The last reply, which reads the same whatever follows it, and then what follows."""
-        after = turns.exchange(context, reply, answers, more=False)[1] if answers else ""
-        content = self._endings.unpad_end(reply["content"])
+    def _reply(self, turns: Turns, context: str, reply: Any, finished: bool) -> str:
+        content = reply["content"]
         if finished and self._endings.has_stopped(content) and not reply.get("tool_calls"):
             content, finished = content.rstrip(), False  # It holds its own end token.
         text, end = turns.reply(context, reply | {"content": content}, finished)
-        return text + (end or self._end_of_turn) * finished, after
+        return text + (end or self._end_of_turn) * finished
 
     def _escaped_up_to_stop(self, text: str) -> str:
         body, _ = self._endings.without_stop(text)

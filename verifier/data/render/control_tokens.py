@@ -22,16 +22,16 @@ class ControlTokens:
     ) -> None:
         """`phrases` hold control tokens, yet are part of a reply. `hidden` texts are only kept from the template."""
         self._backend, self._tokens = backend, {token for token in tokens if len(token) > 1}
-        self._spelt = re.compile(f"()({_any_of([*self._tokens, *hidden])})")
-        self._spelt_in_reply = re.compile(f"({_any_of(phrases)})|({_any_of([*self._tokens, *hidden])})")
+        self._literal = re.compile(f"()({_any_of([*self._tokens, *hidden])})")
+        self._literal_in_reply = re.compile(f"({_any_of(phrases)})|({_any_of([*self._tokens, *hidden])})")
         self._swaps = {_marked(x): x for x in [*self._tokens, *hidden]} | {x: _marked(x) for x in self._tokens}
         self._either = re.compile(_any_of(self._swaps))
 
     def escape(self, value: Any, in_reply: bool = False) -> Any:
         """A text, or every text in a message or a tool's schema."""
         if isinstance(value, str):
-            spelt = self._spelt_in_reply if in_reply else self._spelt
-            return spelt.sub(lambda found: found[1] or _marked(found[2]), value)
+            literal = self._literal_in_reply if in_reply else self._literal
+            return literal.sub(lambda found: found[1] or _marked(found[2]), value)
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         if not isinstance(value, dict):

@@ -164,9 +164,23 @@ class PromptFormat:
                 roll_out = self._completions.split_stream(roll_out[0], _turns(self, options, "[]"))
         elif isinstance(completion, list):
             turns = _turns(self, options, json.dumps(system, default=str))
-            messages = self._completions.prepared(completion, open_end=True)
-            roll_out = self._completions.of_messages(turns, self._text_of(roll_in), messages, finished)
+            roll_out = self._completions.of_messages(turns, self._text_of(roll_in), completion, finished)
         return [Piece(roll_in, written=False), *roll_out]
+
+    def render_chat(self, prompt: Content, completion: Content, tools: Any, template_kwargs: Any) -> str | None:
+        """The chat up to the policy's last reply, in one call of the template. None for what is rendered already."""
+        if isinstance(prompt, np.ndarray) or isinstance(completion, np.ndarray) or not self.template:
+            return None
+        if isinstance(prompt, str) and self._as_rendered(prompt):
+            return None
+        chat, options = self._as_messages(prompt, self._options(tools, template_kwargs))
+        replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        if chat[-1]["role"] == replies[0]["role"] == "assistant":  # The prompt has begun the reply.
+            begun = chat[-1] | replies[0] | {"content": chat[-1]["content"] + replies[0]["content"]}
+            chat, replies = chat[:-1], [begun, *replies[1:]]
+        last = max(i for i, x in enumerate(replies) if x["role"] == "assistant" and x.get("weight") != 0)
+        chat = [*chat, *replies[: last + 1]]
+        return _template(self, options).render(self._completions.prepared(chat, open_from=len(chat)), reply=False)
 
     def offsets(self, text: str) -> np.ndarray:
         """[tokens, 2]: the characters of a rendered `text` that each of its tokens holds."""
@@ -220,16 +234,10 @@ class PromptFormat:
         """The roll-in, its system message if that is known, and the options that it turns out to have."""
         if isinstance(prompt, np.ndarray):
             return prompt, [], options
-        logged: Messages = []
-        if isinstance(prompt, str):
-            if rendered := self._as_rendered(prompt):
-                return rendered, [], options
-            logged, kwargs = read_logged(_template(self, options), prompt)
-            if logged:  # Its text holds the tools already.
-                options = self._options(None, json.loads(options)["kwargs"] | kwargs)
-            prompt = logged or [{"role": "user", "content": prompt}]
-        messages = self._with_system(prompt if logged else self._with_suffix(prompt))
-        messages = self._completions.prepared(messages, open_end=messages[-1]["role"] == "assistant")
+        if isinstance(prompt, str) and (rendered := self._as_rendered(prompt)):
+            return rendered, [], options
+        messages, options = self._as_messages(prompt, options)
+        messages = self._completions.prepared(messages, open_from=len(messages) - 1)
         system = messages[:1] if messages[0]["role"] == "system" else []
         template = _template(self, options)
         if messages[-1]["role"] != "assistant":
@@ -237,6 +245,15 @@ class PromptFormat:
         context = template.render(messages[:-1], reply=True)
         begun, _ = _turns(self, options, json.dumps(system, default=str)).reply(context, messages[-1], finished=False)
         return context + begun, system, options
+
+    def _as_messages(self, prompt: str | Messages, options: str) -> tuple[Messages, str]:
+        """With the run's system prompt and suffix; and the options, which a logged prompt shows."""
+        if isinstance(prompt, str):
+            logged, kwargs = read_logged(_template(self, options), prompt)
+            if logged:  # Its text holds the tools and the suffix already.
+                return self._with_system(logged), self._options(None, json.loads(options)["kwargs"] | kwargs)
+            prompt = [{"role": "user", "content": prompt}]
+        return self._with_system(self._with_suffix(prompt)), options
 
     def _as_rendered(self, prompt: str) -> str | None:
         """With one BOS and no padding, if it has been through the template already."""

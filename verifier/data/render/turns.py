@@ -45,8 +45,8 @@ class Turns:
                 frame = "".join(frame.partition(last)[:2])
         return self._fill(frame, context, message, finished), end
 
-    def exchange(self, context: str, message: dict[str, Any], answers: Messages, more: bool) -> tuple[str, str]:
-        """A reply with its end token, and then the `answers` to it. With `more`, up to where the next reply begins."""
+    def after(self, message: dict[str, Any], answers: Messages, more: bool) -> str:
+        """What follows a reply's end token: the `answers` to it and, with `more`, all up to the next reply."""
         calls = message.get("tool_calls")
         bare = {"role": "assistant", "content": "" if calls else _CONTENT, "tool_calls": calls}
         body, end = self._frame(bare)
@@ -55,20 +55,14 @@ class Turns:
         tail = body[bisect_left(range(len(body)), True, key=lambda start: body[start:] in history) :]
         if not tail or not (calls or _CONTENT in tail):
             raise UserError("the chat template rewrites a reply once it is answered: give the roll-out as token ids")
-        stop = history.index(tail) + len(tail)
-        between = history[stop:]
+        between = history.partition(tail)[2]
         if not between.startswith(end):  # History has its own end token.
             end = token[0] if (token := self._added_tokens.match(between)) else ""
 
         if more and not between.endswith(self.generation_prompt):  # History may hold one that the policy was not given.
             replied = self._render([bare, *answers, {"role": "assistant", "content": _CONTENT}], reply=False)
             between += self.generation_prompt * replied.startswith(history + self.generation_prompt)
-
-        frame = self._frame(message)[0]
-        earlier = history[len(self._opening) : stop]
-        if history.startswith(self._opening) and body.endswith(earlier) and not reasoning_of(message):
-            frame = frame.removeprefix(body.removesuffix(earlier))  # Qwen3 gives only its last reply an empty <think>.
-        return self._fill(frame, context, message, True) + end, between.removeprefix(end)
+        return between.removeprefix(end)
 
     def template_texts(self) -> tuple[list[str], list[str]]:
         """What the template itself writes: between turns, and inside a reply that reasons or calls a tool."""
@@ -81,7 +75,7 @@ class Turns:
         with suppress(UserError):
             between.append(self._template.apply([{"role": "system", "content": "?"}, question], reply=True))
         with suppress(UserError):
-            between.append(self.exchange("", call, [result], more=True)[1])
+            between.append(self.after(call, [result], more=True))
         for reply in (said, said | {"reasoning_content": "?"}, call):
             with suppress(UserError):
                 inside += _MARKS.split(self._frame(reply)[0])[::2]

@@ -22,7 +22,7 @@ from verifier.models.head_record import HeadRecord
 from verifier.models.heads import Head
 from verifier.models.io.folders import weight_files
 from verifier.models.io.mapped import HALVES, fp32_by_layer, fp32_copy, stored_dtypes
-from verifier.models.io.stored_heads import read_head, read_weights
+from verifier.models.io.stored_heads import read_head, read_weights, unread_head
 from verifier.models.io.stored_record import read_record
 from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, warn_once
@@ -148,6 +148,11 @@ def load_model(
     check_has_weights(folder)
     config = _text_config(full_config := _load_full_config(folder, layers))
     saved_head, weights = read_head(folder, full_config)
+    if not saved_head and (unread := unread_head(folder)):
+        said = f"{folder} has a head of a design or in a file that cannot be loaded ({unread})"
+        if not new_head:
+            raise UserError(said)
+        warn_once(f"{said}, so a new head takes its place")
     keep = saved_head and (not new_head or (saved_head.ours and saved_head.kind == new_head.kind))
     if not (head := saved_head if keep else new_head):
         raise UserError(f"{folder} has no trained value head, so its values would be noise. Train it first.")

@@ -35,7 +35,7 @@ def read_record(folder: Path, config: Any, head: Head) -> HeadRecord:
 
 
 def _tokens_by_architecture(architecture: str) -> Tokens:
-    if architecture.endswith(("ForSequenceClassification", "ForRewardModel")):
+    if architecture.endswith(("ForSequenceClassification", "ForRewardModel", "ForCausalLM")):
         return "chat_end"
     return "step_token" if "ForProcessReward" in architecture else "all"
 
