@@ -92,7 +92,7 @@ def test_the_report_fetches_nothing_and_shows_markup_as_text(evaluate, value_mod
 
 
 def test_the_sharpest_drop_is_marked_and_missing_answers_leave_the_votes_out(evaluate):
-    row = {"prompt": "q", "completion": "abcd", "token_texts": list("abcd"), "token_values": [0.9, 0.8, 0.25, 0.1]}
+    row = {"prompt": "q", "completion": "I am", "token_texts": list("I am"), "token_values": [0.9, 0.8, 0.25, 0.1]}
     summary, page = evaluate(
         [row | {"label": 1, "value": 0.1}, row | {"label": 0, "value": None, "token_values": None}]
     )

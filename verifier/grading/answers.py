@@ -1,4 +1,4 @@
-"""Final answers, parsed and compared by math-verify. That can run for ever, so call these through `Workers`."""
+"""Final answers, compared by the gold answer's type. math-verify can run for ever, so call these through `Workers`."""
 
 import ast
 import logging
@@ -12,27 +12,23 @@ from functools import cache, lru_cache
 from typing import Any
 
 from verifier.data.reasoning import after_reasoning
-from verifier.grading.notation import in_latex, with_formulas_marked
-from verifier.grading.replies import stated_answer, without_tool_use
+from verifier.grading import choices, formulas, words
+from verifier.grading.claims import Firmness
+from verifier.grading.notation import in_digits, in_latex
+from verifier.grading.replies import last_box, stated_answer, without_tool_use
 from verifier.runtime.errors import UserError
 
 TIME_LIMIT = 5
 
 _E_NOTATION = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?!\w|\.\d)")
 _TIMES_TEN = re.compile(r"(?<![\w.^/])(\d+\.\d+)\s*(?:\\times|\\cdot|\u00d7)\s*10\^\{([-+]?\d{1,3})\}")
-_FULL_STOP = re.compile(r"(?<=\d)\.(?=[\s*]|\Z)(?!\s*[$\\])")
 _END_TOKEN = re.compile(r"<[^<>\s]{2,40}>\Z")
 _SENTENCE = re.compile(r"(?i)\banswer\b|(?<![\\a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}")
 _LETTERS = re.compile(r"[A-Z](?: ?[A-Z])+|(?![xyz]+\Z)[A-Za-z]{3}[A-Za-z ]*")
-_OPENING = re.compile(r"(?is)\A.*answer:(?=.*\banswer is\W*[\d\\])")
+_GLOSSED = re.compile(r"(?i)\A[^\\\d]*\b(?:is|was|are)\b[^\\\d]*\Z|(?<![\\{])\b(?:or|not|maybe|because)\b[^\\]*\Z")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]*")
+_DECIMAL = re.compile(r"-?\d*\.(\d+)")
 _BASE = re.compile(r"\d[\dA-F]*\)?_\{?(?:\\text\{)?(\w+)")
-_FONT = r"(?:\\(?:text|math)[a-z]*\s*\{|[\s*$]|\\\()*"
-_ANSWER_IS = r"(?i:answer)(?:[\s*]+is|[\s*]*:):?"
-_AFTER_LETTER = r"[}*$]*(?:[ \t]*(?:\n|\Z)|\.(?!\w)|, [a-z]{3}| because| since|\\\))"
-_CHOICE = re.compile(
-    rf"(?:\A(?=.*\Z)|\\boxed\{{|{_ANSWER_IS}(?: (?i:option|choice))?){_FONT}"
-    rf"(?:\(?(?P<marked>[A-J])\)[}}*]*(?P<value>.*)|(?P<letter>[A-J])(?={_AFTER_LETTER}))"
-)
 
 
 def warm_up() -> None:
@@ -79,19 +75,63 @@ def is_correct(completion: str, answer: Any, opened: bool = False) -> bool:
 
 
 def extract(completion: str, opened: bool = False) -> str | None:
-    """The final answer in the form that `same` reads: boxed alone, unless that would change math-verify's parse."""
+    """The final answer in a form that `same` reads on either side, for votes, which have no gold answer to go by."""
     text = _final(completion, opened)
-    if not (found := _parse(text)):
+    formula = _formula(text)
+    is_number = formula is not None and bool(re.search(r"\d", formula))
+    choice = choices.stated_choice(text, least=Firmness.STATED if is_number else Firmness.IMPLIED)
+    if choice and len(choice.letters) == 1 and is_number:
+        return _boxed(f"({choice.letters}) {formula}")
+    if choice and choice.letters:
+        return _boxed(choice.letters if choice.ordered else ", ".join(sorted(choice.letters)))
+    found = formula or words.stated_words(text)
+    return found and _boxed(found)
+
+
+def same(expected: str, reply: str) -> bool:
+    """Whether a reply's final part gives the expected answer, which is a choice, words or a formula."""
+    choice, gold_words = _type_of(expected)
+    if choice:
+        if given := choices.stated_choice(reply, also=choice.letters):
+            return choices.same_choice(choice, given)
+        if choice.value:
+            return same(_boxed(choice.value), reply)
+    if gold_words and words.says(reply, gold_words):
+        return True
+    wanted, found = _formula(expected), _formula(reply)
+    return found is not None and _same_formula(wanted or expected, found)
+
+
+@lru_cache(maxsize=1024)
+def _type_of(expected: str) -> tuple[choices.Choice | None, str | None]:
+    return choices.gold_choice(expected), words.gold_words(expected)
+
+
+@lru_cache(maxsize=1024)
+def _formula(reply: str) -> str | None:
+    """Several become a set, which equals none of its members."""
+    if not (stated := formulas.stated_formulas(reply)):
         return None
-    alone = _boxed(str(found[-1]))
-    return alone if _parse(alone) == found else text
+    first, *others = sorted(stated, key=lambda formula: not formula.endswith("%"))  # 80% is both 80 and 0.8.
+    return ", ".join([first, *(other for other in others if not _restates(first, other))])
 
 
-def same(expected: str, answer: str) -> bool:
+def _restates(first: str, other: str) -> bool:
+    """As 0.5 does 1/2, and 0.33 does 1/3."""
+    for exact, rounded in ((first, other), (other, first)):
+        if (decimal := _DECIMAL.fullmatch(rounded)) and not re.fullmatch(r"[-\d.]+", exact):
+            with suppress(IndexError, TypeError):
+                return abs(float(_parse(exact)[0]) - float(rounded)) < 10 ** -len(decimal[1])
+    return _same_formula(first, other)
+
+
+def _same_formula(expected: str, answer: str) -> bool:
     """An answer that math-verify cannot parse or compare is right only if it is written as the expected one is."""
     from math_verify import verify
 
-    wanted, found = _parse(expected) or _parse(_boxed(expected)), _parse(answer)
+    if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(answer):
+        return expected == answer
+    wanted, found = _parse(expected), _parse(answer)
     if _differ_in_base(wanted, found):
         return False
     zeros = _leading_zeros(wanted + found)
@@ -110,18 +150,17 @@ def equal_to_earlier(answers: list[str]) -> list[int]:
 
 def _final(completion: str, opened: bool) -> str:
     text = _END_TOKEN.sub("", after_reasoning(completion, opened)).rstrip()
-    text = without_tool_use(text).replace("\\boxed{}", "")  # an echo of the instructions
+    text = without_tool_use(text)
     stated = stated_answer(text)
-    return text if stated is None else _as_reply(stated)
+    return text if stated is None else stated if _GLOSSED.search(stated) else _as_reply(stated)
 
 
 def _as_reply(stated: str) -> str:
-    """math-verify searches a sentence for its answer, and reads a bare formula whole only inside a box."""
+    """A sentence is searched for its answer. Anything else is the answer as it stands, and so is boxed."""
     stated = stated.strip()
     is_formula = "\\" in stated and not re.search(r"\$.+\$|\\[(\[]", stated)
-    if "\\boxed" in stated or (_SENTENCE.search(stated) and re.search(r"\d|\$|\b[A-J]\b", stated) and not is_formula):
-        return stated
-    return stated and _boxed(stated)
+    is_sentence = _SENTENCE.search(stated) and re.search(r"\d|\$|\b[A-J]\b|(?i:answer)", stated) and not is_formula
+    return stated if is_sentence or not stated or last_box(stated) else _boxed(stated)
 
 
 def _boxed(formula: str) -> str:
@@ -129,46 +168,25 @@ def _boxed(formula: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> list[Any]:
-    """math-verify's readings of the answer in `text`: expressions, and the strings that they came from."""
-    text = in_latex(text)
-    last_box = text.rfind("\\boxed")
-    choices = [match for match in _CHOICE.finditer(text) if last_box < 0 or match.start() == last_box]
-    if choices and _is_one_choice(choice := choices[-1], text):
-        value = (choice["value"] or "").strip().removeprefix("\\ ")
-        letter = _parse_box(_boxed(choice["marked"] or choice["letter"]))
-        return letter + (_parse_box(f"\\boxed{{{value.rstrip('.')}}}") if re.search(r"\d", value) else [])
-
-    # Written out in full, as math-verify reads 2e-5 with Euler's e, and multiplies 6.02 by 10^{23} inexactly.
-    decimals = _E_NOTATION.sub(lambda number: format(Decimal(number[0]), "f"), _TIMES_TEN.sub(r"\1e\2", text))
-    if last_box < 0:
-        return _parse_prose(decimals)
-    readings = dict.fromkeys([decimals, text])  # 2e-1 may be 2e - 1
-    return [found for reading in readings for found in _parse_box(reading)]
-
-
-def _parse_box(text: str) -> list[Any]:
-    """A box that does not parse must not give way to a number elsewhere."""
+def _parse(formula: str) -> list[Any]:
+    """math-verify's readings of a formula: expressions, and the strings that they came from."""
     from math_verify import parse
 
-    return _keep_letter_order(parse(text, [_latex(0)], extraction_mode="first_match", parsing_timeout=None))
-
-
-def _parse_prose(text: str) -> list[Any]:
-    from math_verify import ExprExtractionConfig, parse
-
-    text = _OPENING.sub("", text)  # math-verify would prefer "Answer: 3 of..." to a later "The answer is 5".
-    text = _FULL_STOP.sub(",", with_formulas_marked(text))  # Or "7/9." would divide by a float.
-    return _keep_letter_order(parse(text, [_latex(50), ExprExtractionConfig()], parsing_timeout=None))
+    text = in_latex(in_digits(_boxed(formula)))
+    # Written out in full, as math-verify reads 2e-5 with Euler's e, and multiplies 6.02 by 10^{23} inexactly.
+    decimals = _E_NOTATION.sub(lambda number: format(Decimal(number[0]), "f"), _TIMES_TEN.sub(r"\1e\2", text))
+    readings = dict.fromkeys([decimals, text])  # 2e-1 may be 2e - 1
+    parsed = (parse(reading, [_latex()], extraction_mode="first_match", parsing_timeout=None) for reading in readings)
+    return [found for each in parsed for found in _keep_letter_order(each)]
 
 
 @cache
-def _latex(box_priority: int) -> Any:
+def _latex() -> Any:
     """math-verify's own removal of units is off, as it takes the t of 6t for one."""
     from math_verify import LatexExtractionConfig
 
     normalization = replace(LatexExtractionConfig().normalization_config, units=False)
-    return LatexExtractionConfig(boxed_match_priority=box_priority, normalization_config=normalization)
+    return LatexExtractionConfig(boxed_match_priority=0, normalization_config=normalization)
 
 
 def _keep_letter_order(readings: list[Any]) -> list[Any]:
@@ -184,12 +202,6 @@ def _differ_in_base(wanted: list[Any], found: list[Any]) -> bool:
     """math-verify drops the base of 212_3, which is right only where the other side names none."""
     first, second = (_BASE.findall(str(readings[-1])) if readings else [] for readings in (wanted, found))
     return bool(first and second) and sorted(first) != sorted(second)
-
-
-def _is_one_choice(choice: re.Match[str], text: str) -> bool:
-    """Not one of several letters, and not followed by another answer."""
-    several = text.count("\\boxed", max(0, choice.start() - 20)) > 1 or re.search(r"\b[A-J]\)", choice["value"] or "")
-    return not several and ("\\boxed" in choice[0] or not re.search(_ANSWER_IS, text[choice.end() :]))
 
 
 def _leading_zeros(readings: list[Any]) -> int:

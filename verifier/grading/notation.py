@@ -28,23 +28,36 @@ _SCALED = re.compile(
     rf"(?P<scales>(?: ?(?:{'|'.join(_SCALES)})s?\b)+)"
 )
 
+_ONES = (
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBER_WORDS = dict(zip(f"{_ONES} {_TENS}".split(), [*range(20), *range(20, 100, 10)], strict=True))
+_IN_WORDS = re.compile(
+    rf"(?i)(\A\W*|answer(?: is|:)\W+|\\(?:text|boxed)\{{)({'|'.join(_NUMBER_WORDS)})"
+    rf"(?:(?<=ty)[ -]({_ONES.replace(' ', '|')}))?"
+    r"(?=(?: hundred| thousand| million)?\**(?:[.,!}]|\s*\Z| \(| (?!of|thirds|fourths|quarters|\w+ths)[a-z]+s\.))"
+)
+
 # Units at the end of a formula: 6 \text{ cm}^2, 6cm and 6 apples, but not 6t, 6 tenths or 6 \text{ or more}
 _PART = "(?:half|halve|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)th)"
 _CHANGES_THE_NUMBER = rf"(?i:or|not|a {_PART}|{_PART}s|(?:{'|'.join(_SCALES)})s?)"
 _NO_UNIT = rf"\b(?:{_CHANGES_THE_NUMBER}|pi|[einxyz](?!-))\b"
 _POWER = r"(?:\^\d|\^\{-?\d\})"
 _UNIT_IN_TEXT = rf"{_TEXT}(?![^{{}}]*{_NO_UNIT})[^{{}}\d]*(?:\^\d[^{{}}\d]*)?\}}"
-_BARE_UNIT = (
+MEASURE = (
     r"(?:k?m/[hs]|[cmk]m|[km]g|m[lL]|lb|oz|ft|hr|min|sec|mph|sq|cup|square|cubic|unit|degree|dollar|cent|inch|feet|foot"
     r"|yard|mile|met(?:er|re)|lit(?:er|re)|gallon|gram|pound|second|minute|hour|day|week|month|year|per)(?:e?s)?\b"
 )
 _PLURAL = rf"(?<= )(?!{_NO_UNIT})(?:[a-z]{{3,}}s|men|women|people|children)\b"
-_UNIT = rf"{_SPACE}/?(?>{_UNIT_IN_TEXT}|{_BARE_UNIT}|{_PLURAL}){_POWER}?"
+_UNIT = rf"{_SPACE}/?(?>{_UNIT_IN_TEXT}|{MEASURE}|{_PLURAL}){_POWER}?"
 _BEFORE_UNIT = rf"(?<=[\d}})])|(?<=\\pi)|(?<=\\circ)|(?<=[^\\a-z][a-z])(?={_SPACE}{_TEXT})"
 _UNITS = re.compile(rf"(?:{_BEFORE_UNIT}){_UNIT}(?:(?:{_SPACE}\\cdot)?{_UNIT})*(?=\.?\s*(?:\}}|\$|\\[)\]]))")
 
 # Formulas in a sentence, outside `_MATH`: 9\pi, 2x + 1 and (1 + \sqrt{5})/2
-_MATH = re.compile(r"(\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|\$[^$\n]*[^$\s]\$(?!\d))", re.DOTALL)
+MATH = r"(?:\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\d)\$[^$\n]*[^$\s]\$(?!\d))"
+_MATH = re.compile(f"({MATH})", re.DOTALL)
 _GROUP = r"\{[^{}]*\}"
 _VARIABLES = r"(?:ab|xy|[abkntxyz])(?![A-Za-z'])"  # In a sentence, other letters are more often units.
 _FACTOR = rf"(?:\d+(?:\.\d+)?|\\pi|\\sqrt(?:\[3\])?{_GROUP}|\\frac{_GROUP}{_GROUP}|{_VARIABLES})"
@@ -64,6 +77,16 @@ def in_latex(text: str) -> str:
     text = _ORDINAL.sub("", text)
     text = _SCALED.sub(_scaled_number, text)
     return _UNITS.sub("", text)
+
+
+def in_digits(text: str) -> str:
+    """With a number under 100 that is given in words as an answer, or is the whole text, written in digits."""
+
+    def digits(found: re.Match[str]) -> str:
+        tens, ones = (_NUMBER_WORDS.get(word.lower(), 0) for word in found.groups("")[1:])
+        return f"{found[1]}{tens + ones}"
+
+    return _IN_WORDS.sub(digits, text)
 
 
 def with_formulas_marked(text: str) -> str:
@@ -106,8 +129,8 @@ def _fraction_sign(sign: re.Match[str]) -> str:
 
 
 def _mixed_number(number: re.Match[str]) -> str:
-    whole, numerator, denominator = number.groups()
-    return rf"{whole}\frac{{{numerator}}}{{{denominator}}}" if int(numerator) < int(denominator) else number[0]
+    integer, numerator, denominator = number.groups()
+    return rf"{integer}\frac{{{numerator}}}{{{denominator}}}" if int(numerator) < int(denominator) else number[0]
 
 
 def _scaled_number(scaled: re.Match[str]) -> str:
