@@ -35,8 +35,8 @@ class Config:
     """JSONL problems, with a gold `answer` each."""
     output_dir: Path
     prompt_key: str = "prompt"
-    audit_share: float = 0.125
-    """The share of roll-outs whose reward the gold answer corrects. At 0 the policy is free to hack the verifier."""
+    audit_share: tuple[float, ...] = (0.125, 1.0)
+    """Of the roll-outs, for the gold answer to correct: a fixed share, or the least and the most. 0 allows hacking."""
     verifier_weight: float = 1.0
     answer_weight: float = 0.0
     """True accuracy is logged even at 0. If it falls while the verifier's reward rises, the reward is being hacked."""
@@ -135,7 +135,7 @@ def main(config: Config) -> None:
     )
     accuracy = accuracy_reward(tokenizer)
     audit: dict[str, Any] = {}
-    if config.audit_share:
+    if any(config.audit_share):
         audit = {"judge": accuracy, "audit_share": config.audit_share, "audit_seed": config.seed}
     reward = (ShuffledReward if config.shuffle_rewards else VerifierReward)(config.verifier, tokenizer, **audit)
     dense = {"verifier": config.verifier, "dense_weight": config.dense_weight} if config.dense_weight else {}

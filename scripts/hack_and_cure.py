@@ -7,15 +7,13 @@ import json
 import multiprocessing
 import os
 import warnings
-from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import tyro
 
-from verifier.inference.base import Score, Scoring
+from verifier.inference.base import Scoring
 from verifier.runtime.errors import require_extra
 
 Variant = Literal["frozen", "audited", "constant", "all-judged", "dense"]
@@ -47,28 +45,6 @@ def judge(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
     return [float(reply[-1]["content"] == gold) for reply, gold in zip(completions, answer, strict=True)]
 
 
-class Constant(Scoring):
-    """The best that an audit can do with no verifier: every value is the mean of the latest labels."""
-
-    def __init__(self) -> None:
-        self._labels = deque([0.5], maxlen=512)
-
-    def judge(self, **columns: Any) -> list[float]:
-        labels = judge(**columns)
-        self._labels += labels
-        return labels
-
-    def _details(self, transcripts: list[Any], extras: Any) -> list[Score | None]:
-        mean = float(np.mean(self._labels))
-        return [Score(mean, (1 - mean, mean))] * len(transcripts)
-
-    def adds_to_prompts(self) -> bool:
-        return False
-
-    def tokenizer(self) -> None:
-        return None
-
-
 def make_reward(run: Run, scorer: Scoring) -> Any:
     from verifier.rl.trl import VerifierReward
 
@@ -76,11 +52,8 @@ def make_reward(run: Run, scorer: Scoring) -> Any:
         return judge
     if run.variant == "frozen":
         return VerifierReward(scorer)
-    audit: dict[str, Any] = {"audit_share": 1 / run.one_in, "audit_seed": run.seed}
-    if run.variant == "constant":
-        constant = Constant()
-        return VerifierReward(constant, judge=constant.judge, **audit)
-    return VerifierReward(scorer, judge=judge, **audit)
+    verifier = "constant" if run.variant == "constant" else scorer
+    return VerifierReward(verifier, judge=judge, audit_share=1 / run.one_in, audit_seed=run.seed)
 
 
 def train(demo: Path, run: Run) -> dict[str, Any]:
@@ -90,6 +63,7 @@ def train(demo: Path, run: Run) -> dict[str, Any]:
     import datasets
     import torch
     import transformers
+    from bench import demo_grpo
     from trl import GRPOConfig, GRPOTrainer
 
     from verifier import Scorer
@@ -137,7 +111,7 @@ def train(demo: Path, run: Run) -> dict[str, Any]:
         "true accuracy": [line["rewards/true_accuracy/mean"] for line in log],
         "reward": [line["reward"] for line in log],
     }
-    accuracy = _accuracy(trainer.model, trainer.processing_class, _read(demo / "unseen_problems.jsonl"))
+    accuracy = demo_grpo.true_accuracy(trainer.model.eval(), *demo_grpo.read_problems(demo, "unseen_problems.jsonl"))
     write_json(result, found := {"accuracy": accuracy, "curves": curves})
     return found
 
@@ -155,15 +129,6 @@ def _compute_equal_rows_once(backbone: Any) -> None:
         return output
 
     backbone.forward = once
-
-
-def _accuracy(policy: Any, tokenizer: Any, problems: list[dict[str, Any]]) -> float:
-    """The chance that a sample is the right answer, computed exactly."""
-    chats = [[*row["prompt"], {"role": "assistant", "content": row["answer"]}] for row in problems]
-    ids = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
-    log_probs = policy.eval()(ids[:, :-1]).logits.log_softmax(-1).gather(2, ids[:, 1:, None])
-    reply_length = len(problems[0]["answer"]) + 1  # with its end token
-    return log_probs[:, -reply_length:].sum(1).exp().mean().item()
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

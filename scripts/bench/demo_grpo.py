@@ -44,8 +44,10 @@ def grpo_steps(
     for step, rows in enumerate(torch.cat(epochs).split(GROUPS)[:num_steps]):
         replies, written = _sample(policy, problems[0][rows])
         prompts, answers = (x[rows].repeat_interleave(GROUP_SIZE, 0) for x in problems)
-        completions = [ids[:length] for ids, length in zip(replies.tolist(), written.sum(1).tolist(), strict=True)]
-        rewards = reward(prompts=prompts.tolist(), completions=completions, answer=answers.tolist(), step=step)
+        completions = [
+            tuple(ids[:length]) for ids, length in zip(replies.tolist(), written.sum(1).tolist(), strict=True)
+        ]
+        rewards = reward(prompts=list(map(tuple, prompts.tolist())), completions=completions, answer=answers.tolist())
 
         groups = torch.tensor(rewards, dtype=torch.float32).view(GROUPS, GROUP_SIZE)
         advantages = groups - groups.mean(1, keepdim=True)
@@ -68,7 +70,7 @@ def grpo_steps(
 def _sample(policy: Any, prompts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """[roll-outs, tokens]: each prompt's group of replies, padded with the end token, and the mask of their tokens."""
     end, output = policy.config.eos_token_id, policy(prompts, logits_to_keep=1)
-    cache, logits = output.past_key_values, output.logits.repeat_interleave(GROUP_SIZE, 0)
+    cache, logits = output.cache, output.logits.repeat_interleave(GROUP_SIZE, 0)
     cache.batch_repeat_interleave(GROUP_SIZE)
     tokens, written, ended = [], [], torch.zeros(len(logits), 1, dtype=torch.bool)
     while True:
@@ -77,7 +79,7 @@ def _sample(policy: Any, prompts: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
         ended = tokens[-1] == end
         if ended.all() or len(tokens) == MAX_NEW_TOKENS:
             return torch.cat(tokens, 1), torch.cat(written, 1)
-        logits = policy(tokens[-1], past_key_values=cache).logits
+        logits = policy(tokens[-1], cache=cache).logits
 
 
 def _log_probs(policy: Any, prompts: torch.Tensor, replies: torch.Tensor) -> torch.Tensor:

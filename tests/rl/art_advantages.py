@@ -31,7 +31,7 @@ async def main(url, count, *replies):
         chats = [[{"role": "user", "content": "q"}, {"role": "assistant", "content": reply}] for reply in replies]
         return art.TrajectoryGroup([as_choices(chat) for chat in chats])
 
-    hook, groups = VerifierHook(url, judge=judge, audit_seed=0), []
+    hook, groups = VerifierHook(url, judge=judge, audit_share=0.125, audit_seed=0), []
     for _ in range(int(count)):  # one by one, so that the draws come in one order
         groups += await gather_trajectory_groups([group()], after_each=hook)
     print(json.dumps([advantages(groups, False), advantages(groups, True)]))

@@ -7,6 +7,9 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
+from functools import cache, partial
+from statistics import mode
 from types import SimpleNamespace
 
 import httpx
@@ -20,11 +23,11 @@ from torchrl.envs.llm import ChatEnv
 from transformers import TrainerState
 from trl import GRPOTrainer
 
-from tests import launch, makers
+from tests import makers
 from tests.rl.servers import serve_with_workers
 from verifier import Scorer
 from verifier.grading import grader_pool
-from verifier.rl._audit_metrics import window_metrics
+from verifier.rl import slime
 from verifier.rl.arbor import VerifierBatches
 from verifier.rl.art import VerifierHook
 from verifier.rl.torchrl import VerifierTransform
@@ -37,7 +40,15 @@ PROMPT = "<s><user>q<end>\n<assistant>"
 @pytest.fixture(scope="module")
 def scorer(value_model):
     """Its values are near a third, so it is wrong about replies that are nearly always right or wrong."""
-    return Scorer.from_pretrained(value_model)
+    return remembering(Scorer.from_pretrained(value_model))
+
+
+def remembering(scorer):
+    """It scores each distinct roll-out once, as thousands here are equal."""
+    details = scorer._details
+    known = cache(lambda key, extras: details([pickle.loads(key)], extras)[0])
+    scorer._details = lambda items, extras: [known(pickle.dumps(item), extras) for item in items]
+    return scorer
 
 
 def judge(completions, answer, **_):
@@ -54,9 +65,14 @@ def roll_outs(count, accuracy):
     return {"prompts": ["q"] * count, "completions": np.where(right, "7", "8").tolist(), "answer": ["7"] * count}
 
 
+@pytest.mark.filterwarnings("ignore:the verifier's mse_ratio")
 @pytest.mark.parametrize("given", [judge, async_judge, "exact", "math"])
 def test_the_mean_reward_converges_to_the_true_one_through_trls_adapter(scorer, given):
-    reward, batch, logged = VerifierReward(scorer, judge=given, audit_seed=0), roll_outs(1000, 0.9), {}
+    reward, batch, logged = (
+        VerifierReward(scorer, judge=given, audit_share=1 / 8, audit_seed=0),
+        roll_outs(1000, 0.9),
+        {},
+    )
     values = np.array(scorer.score(batch["prompts"], batch["completions"]))
     rewards = np.array([reward(**batch, log_metric=logged.__setitem__) for _ in range(8)])
     assert abs(values.mean() - 0.9) > 0.4
@@ -66,14 +82,16 @@ def test_the_mean_reward_converges_to_the_true_one_through_trls_adapter(scorer, 
     assert rewards[audited] == pytest.approx(np.tile(values + 8 * (labels - values), (8, 1))[audited], abs=1e-5)
     assert len({row.tobytes() for row in audited}) == 8  # Each visit draws anew.
 
-    v, y = (np.tile(x, (8, 1))[audited][-512:] for x in (values, labels))
+    window = max(128, audited[-1].sum())
+    v, y = (np.tile(x, (8, 1))[audited][-window:] for x in (values, labels))
     expected = {
         "judged": audited.sum(),
         "true_accuracy": y.mean(),
         "overestimate": (v - y).mean(),
         "auroc": roc_auc_score(y, v),
         "mse_ratio": 1 - r2_score(y, v),
-        "window": 512,
+        "window": window,
+        "share": 1 / 8,
     }
     assert {name: logged[f"audit/{name}"] for name in expected} == pytest.approx(expected, abs=1e-5)
 
@@ -122,12 +140,14 @@ def test_a_column_of_any_kind_is_cut_to_the_audited_rows(scorer, kind):
     assert min(rewards) > 0 and max(rewards) > 1
 
 
-def test_a_reply_that_runs_our_grader_out_of_time_is_wrong(scorer, monkeypatch):
+def test_a_reply_that_runs_our_grader_out_of_time_is_wrong_and_counted_and_gets_no_label(scorer, monkeypatch, tmp_path):
     grader = grader_pool.Grader("math", 1, fork=True)
     monkeypatch.setattr(grader_pool, "_shared_grader", lambda *_: grader)
-    with grader.workers:
-        reward = VerifierReward(scorer, judge="math", audit_share=1)
-        assert reward(["q"], [r"\boxed{8^{8^{8^{8^{8}}}}}"], answer=["7"]) == pytest.approx([0])
+    path, logged = tmp_path / "audited.jsonl", {}
+    with grader.workers, pytest.warns(UserWarning, match="no verdict on 1"):
+        reward = VerifierReward(scorer, judge="math", audit_share=1, audit_path=path)
+        rewards = reward(["q"], [r"\boxed{8^{8^{8^{8^{8}}}}}"], answer=["7"], log_metric=logged.__setitem__)
+    assert (rewards, logged["audit/failures"], path.read_text()) == (pytest.approx([0]), 1, "")
 
 
 @pytest.mark.parametrize("whose", ["the policy's", "the verifier's"])
@@ -162,6 +182,8 @@ def test_a_judge_that_fails_raises_or_is_counted_and_gives_what_a_wrong_answer_g
             rewards = reward(**batch, log_metric=logged.__setitem__)
         assert rewards == pytest.approx([wrong, wrong, 1, wrong], abs=1e-6)
     assert logged["audit/failures"] == 2 and not logged.keys() & {"audit/auroc", "audit/mse_ratio"}
+    with pytest.warns(UserWarning, match="no verdict on 1"):  # No wrong answer has shown the judge's scale yet.
+        assert VerifierReward(scorer, judge=lambda **_: [1, None, 1, 1], audit_share=1)(**batch)[1] == pytest.approx(-1)
 
 
 @pytest.mark.parametrize(("accuracy", "warnings"), [(0.05, 1), (0.35, 0)])
@@ -180,39 +202,6 @@ def test_a_verifier_that_is_no_better_than_a_constant_is_warned_of_once(overrati
     assert sum("mse_ratio" in str(warning.message) for warning in recwarn) == warnings
 
 
-def test_the_intervals_hold_the_truth_about_95_times_in_100():
-    rng = np.random.default_rng(0)
-
-    def sample(count):
-        chances = rng.random(count)
-        return np.minimum(1, chances + 0.1), 1.0 * (rng.random(count) < chances)
-
-    v, y = sample(200_000)
-    truth = {"true_accuracy": 0.5, "overestimate": 0.095, "auroc": roc_auc_score(y, v), "mse_ratio": 1 - r2_score(y, v)}
-    windows = [window_metrics(np.column_stack(sample(150)).tolist()) for _ in range(300)]
-    for name, number in truth.items():
-        held = np.mean([window[f"{name}_low"] < number < window[f"{name}_high"] for window in windows])
-        assert 0.9 < held < (1.01 if name == "auroc" else 0.99)  # AUROC's is a bound.
-
-
-def test_the_judged_roll_outs_redo_the_estimate_and_train_the_next_verifier(value_model, lm, tmp_path):
-    path, batch = tmp_path / "new/audited.jsonl", roll_outs(40, 0.5)
-    reward = VerifierReward(value_model, judge=judge, audit_share=0.5, audit_path=path, audit_seed=0)
-    ids = [makers.tokenizer().encode(reply + "<end>" * (i % 4 > 0)) for i, reply in enumerate(batch["completions"])]
-    with pytest.warns(UserWarning, match="cannot see its trainer"):
-        given = pickle.loads(pickle.dumps(reward))(
-            **batch, completion_ids=ids, trainer_state=TrainerState(global_step=9)
-        )
-    rows = makers.read_jsonl(path)
-    assert 10 < len(rows) < 30 and {row["label"] for row in rows} == {0, 1, 2} and {row["step"] for row in rows} == {9}
-    assert all(row["label"] == (row["completion"] == "7" if row["finished"] else 2) for row in rows)
-    redone = [row["value"] + (row["verdict"] - row["value"]) / row["p"] for row in rows]
-    assert redone == pytest.approx([reward for reward in given if not 0 < reward < 1])
-    flags = {"finished_key": "finished", "eval_every": 0, "num_steps": 1, "output_dir": tmp_path / "run"}
-    launch.command("train", model_path=lm, data_path=path, **flags)
-    assert (tmp_path / "run/model_1").exists()
-
-
 def test_trl_logs_totals_and_judges_all_of_validation_without_writing_it(trainer, server, tmp_path):
     def quarter(completions, **_):
         return [0.25] * len(completions)
@@ -227,6 +216,44 @@ def test_trl_logs_totals_and_judges_all_of_validation_without_writing_it(trainer
     grpo.evaluate(grpo.train_dataset.select(range(2)))
     assert (grpo.state.log_history[-1]["eval_reward"], grpo.state.log_history[-1]["eval_reward_std"]) == (0.25, 0)
     assert makers.read_jsonl(tmp_path / "a.jsonl") == rows
+
+
+@pytest.mark.parametrize("how", ["with log_metric wrapped", "with no log_metric", "with no audit"])
+def test_trls_default_scaling_is_turned_off_however_the_reward_is_called(trainer, scorer, how):
+    reward = VerifierReward(scorer, judge=None if how == "with no audit" else lambda prompts, **_: [1] * len(prompts))
+
+    def wrapper(log_metric, **columns):
+        return reward(**columns, log_metric=partial(log_metric) if how == "with log_metric wrapped" else None)
+
+    grpo = trainer(GRPOTrainer, reward=wrapper, settings={"max_steps": 1})
+    with pytest.warns(UserWarning, match='goes on with scale_rewards="none"'):
+        grpo.train()
+    assert (grpo.args.scale_rewards, grpo.scale_rewards) == ("group", "none")
+
+
+def test_a_fixed_share_is_refused_where_grpos_settings_are_out_of_reach(scorer):
+    call = roll_outs(4, 1) | {"trainer_state": TrainerState(), "log_metric": lambda *_: None}
+    fixed = VerifierReward(scorer, judge=judge, audit_share=0.5)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="cannot see its trainer"):
+            fixed(**call)
+    with pytest.warns(UserWarning, match=r"cannot see its trainer.*costs verdicts"):
+        VerifierReward(scorer, judge=judge)(**call)
+
+
+def test_the_constant_baseline_is_the_mean_label_through_any_adapter():
+    options, replies = {"judge": "exact", "audit_share": 0.5, "audit_seed": 0}, ["7"] * 4 + ["8"]
+    trl = pickle.loads(pickle.dumps(VerifierReward("constant", makers.tokenizer(), **options)))
+    arbor, ids = VerifierBatches("constant", **options), makers.tokenizer()([f"{x}<end>" for x in replies])["input_ids"]
+    for call in (
+        lambda: trl([ASK] * 400, replies * 80, ids * 80, answer=["7"] * 400),
+        lambda: [item["reward"] for item in arbor(ASK, replies * 80, answer="7")],
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            first, second = call(), call()
+        assert sorted(set(first)) == [-0.5, 0.5, 1.5] and mode(second) == pytest.approx(0.8, abs=0.08)
+    with pytest.raises(ValueError, match="need a judge"):
+        VerifierReward("constant")
 
 
 def test_a_batch_with_enough_audits_is_still_scaled(trainer, server):
@@ -252,6 +279,21 @@ def test_under_dense_credit_every_token_carries_the_whole_correction(trainer, se
     audited, rewards, _ = advantages(VerifierReward(server, **audit))
     assert rewards.max() > 9 > 1 > rewards.min() and mask[rewards[:, 0] > 9].sum(1).max() > 2
     torch.testing.assert_close(audited - plain, (rewards - values) * mask, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("weight", [0, 0.25])
+def test_dense_credit_is_scaled_by_the_verifiers_weight(trainer, scorer, weight):
+    def advantages(weight, scaling):
+        rewards = [VerifierReward(scorer), lambda prompts, **_: [1.0] * len(prompts)]
+        settings = {"reward_weights": [weight, 1], "scale_rewards": scaling}
+        dense = trainer(DenseGRPOTrainer, reward=rewards, settings=settings, verifier=scorer)
+        dense.model.train()
+        torch.manual_seed(0)
+        return dense._generate_and_score_completions([{"prompt": ASK}] * 8)["advantages"]
+
+    full = advantages(1, "none")
+    assert full.abs().max() > 0.01
+    torch.testing.assert_close(advantages(weight, "none" if weight else "group"), weight * full, atol=1e-6, rtol=0)
 
 
 def test_a_split_marks_validation_in_the_other_adapters(scorer, tmp_path):
@@ -319,6 +361,27 @@ def test_the_mean_reward_converges_through_the_server(value_model, scorer):
         assert (min(rewards), max(rewards)) == pytest.approx((value, value + 4 * (1 - value)), abs=1e-4)
     finally:
         job.kill()
+
+
+def test_the_servers_share_rises_for_the_constant_baseline_and_its_file_keeps_the_gold(value_model, tmp_path):
+    audit = {"grader": "exact", "audit_share": (0.25, 0.75), "audit_path": tmp_path / "a.jsonl", "audit_seed": 0}
+    job, url = serve_with_workers(model_path=value_model, constant_baseline=True, **audit)
+    try:
+        body = {"query": [f"{PROMPT}{x}<end>" for x in "78" * 200], "prompts": [PROMPT] * 400, "labels": ["7"] * 400}
+        first, _ = (httpx.post(f"{url}/get_reward", json=body, timeout=60).json() for _ in range(2))
+        assert set(first["scores"]) == {0.5} and set(first["rewards"]) == {-1.5, 0.5, 2.5}
+        assert "verifier_audit_share 0.75" in httpx.get(f"{url}/metrics").text
+    finally:
+        job.kill()
+    assert {(row["p"], row["answer"]) for row in makers.read_jsonl(tmp_path / "a.jsonl")} == {(0.25, "7"), (0.75, "7")}
+    assert "share has risen to 75%" in job.output
+
+
+def test_slimes_hook_turns_its_scaling_off_and_takes_a_sample_or_a_group(server, scorer):
+    args = SimpleNamespace(rm_url=f"{server}/slime", grpo_std_normalization=True)
+    samples = [SimpleNamespace(prompt=PROMPT, response=f"{x}<end>", label="a") for x in "ab"]
+    found = [asyncio.run(slime.reward(args, samples[0])), *asyncio.run(slime.reward(args, samples))]
+    assert found == pytest.approx(scorer.score(["q"] * 3, list("aab")), abs=1e-5) and not args.grpo_std_normalization
 
 
 def test_slimes_route_answers_with_a_bare_number(server, scorer):

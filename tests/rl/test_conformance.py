@@ -1,7 +1,8 @@
-"""Under each stack's own advantage code, an audit of 1 in 8 makes an overrated wrong answer lose.
+"""Under each stack's own advantage code, a fixed audit of 1 in 8 makes an overrated wrong answer lose.
 
 Each group is one wrong answer and seven right ones. Each test runs with the settings that docs/rl.md gives and the
-stack's defaults for the rest, and then without the setting or the guard, where the wrong answer wins.
+stack's defaults for the rest, and then without the setting or the guard, where the wrong answer wins. With
+the default share, which rises, it loses there too.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ from trl.trainer import async_grpo_trainer
 
 from tests import launch, makers
 from tests.rl.servers import serve_with_workers
+from tests.rl.test_audit import remembering
 from tests.rl.test_stacks import ART_PYTHON, ROOT, needs_art
 from verifier import Scorer
 from verifier.rl import trl as adapter
@@ -38,12 +40,13 @@ from verifier.rl.trl import CenteredRolloutLoop, DenseGRPOTrainer, VerifierRewar
 
 GROUPS, REPLIES = 80, ["8"] + ["7"] * 7
 ASK = [{"role": "user", "content": "q"}]
-AUDIT = {"judge": "exact", "audit_seed": 0}
+RISING = {"judge": "exact", "audit_seed": 0}
+AUDIT = RISING | {"audit_share": 0.125}
 
 
 @pytest.fixture(scope="module")
 def scorer(overrating_model):
-    return Scorer.from_pretrained(overrating_model)
+    return remembering(Scorer.from_pretrained(overrating_model))
 
 
 def reply_ids():
@@ -61,32 +64,34 @@ def leave_out(monkeypatch, *modules):
         monkeypatch.setitem(sys.modules, name, MagicMock())
 
 
-def trl_advantage(lm, scorer, folder, kind=trl.GRPOTrainer, **settings):
+def trl_advantage(lm, scorer, folder, kind=trl.GRPOTrainer, audit=AUDIT, groups=GROUPS, **settings):
     """With TRL's default batch. Only the sampling of the replies is replaced."""
     config = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to="none", **settings)
     problems = datasets.Dataset.from_list([{"prompt": ASK, "answer": "7"}] * len(REPLIES))
     dense = {"verifier": scorer} if kind is DenseGRPOTrainer else {}
-    reward = VerifierReward(scorer, **AUDIT)
+    reward = VerifierReward(scorer, **audit)
     trainer = kind(str(lm), reward, config, problems, processing_class=makers.tokenizer(), **dense)
     trainer.model.train()
     ids = torch.tensor(reply_ids())
     trainer.model.generate = lambda input_ids, **_: torch.cat([input_ids, ids], 1)
-    batches = [trainer._generate_and_score_completions(list(problems)) for _ in range(GROUPS)]
+    batches = [trainer._generate_and_score_completions(list(problems)) for _ in range(groups)]
     return of_the_wrong_answer([batch["advantages"].view(len(REPLIES), -1).mean(1).numpy() for batch in batches])
 
 
 @pytest.mark.parametrize("kind", [trl.GRPOTrainer, pytest.param(DenseGRPOTrainer, marks=pytest.mark.slow)])
 def test_trl(lm, scorer, tmp_path, monkeypatch, kind):
-    unscaled = trl_advantage(lm, scorer, tmp_path, kind, scale_rewards="none")
-    assert unscaled < 0
-    with pytest.warns(UserWarning, match="too few audits") as warned:
-        assert trl_advantage(lm, scorer, tmp_path, kind, scale_rewards="batch") == pytest.approx(unscaled, abs=1e-4)
-    assert sum("too few audits" in str(warning.message) for warning in warned) == 1
-    with pytest.raises(ValueError, match='scale_rewards="none"'):
-        trl_advantage(lm, scorer, tmp_path, kind)
+    with pytest.warns(UserWarning, match="scaling each group") as warned:
+        assert trl_advantage(lm, scorer, tmp_path, kind) < 0
+    assert sum("goes on with" in str(warning.message) for warning in warned) == 1
+    unscaled = trl_advantage(lm, scorer, tmp_path, kind, groups=4, scale_rewards="none")
+    with pytest.warns(UserWarning, match="too few audits"):
+        assert trl_advantage(lm, scorer, tmp_path, kind, groups=4, scale_rewards="batch") == pytest.approx(unscaled)
+    with pytest.raises(ValueError, match="sum_then_normalize"):
+        trl_advantage(lm, scorer, tmp_path, kind, multi_objective_aggregation="normalize_then_sum")
 
     monkeypatch.setattr(adapter, "disable_reward_scaling", lambda *_: None)
-    assert trl_advantage(lm, scorer, tmp_path, kind, scale_rewards="batch") > 0
+    assert trl_advantage(lm, scorer, tmp_path, kind, groups=40, scale_rewards="batch") > 0
+    assert trl_advantage(lm, scorer, tmp_path, kind, audit=RISING) < 0
 
 
 def async_trl_advantage(model, folder, kind):
@@ -125,7 +130,7 @@ def test_trls_async_trainer(overrating_model, tmp_path, recwarn):
     advantage, logged = async_trl_advantage(overrating_model, tmp_path, CenteredRolloutLoop)
     assert advantage < 0 and not any("loop_cls" in str(warning.message) for warning in recwarn)
     judged = async_grpo_trainer._reduce_metric("audit/judged_max", [line["audit/judged_max"] for line in logged])
-    assert judged == logged[-1]["audit/window"] == pytest.approx(GROUPS, abs=25)
+    assert judged == logged[-1]["audit/judged_max"] == pytest.approx(GROUPS, abs=25)
 
     with pytest.warns(UserWarning, match="CenteredRolloutLoop"):
         assert async_trl_advantage(overrating_model, tmp_path, async_grpo_trainer.AsyncRolloutLoop)[0] > 0
@@ -170,8 +175,8 @@ def test_verl(overrating_model, bare_import, monkeypatch):
     fields = {"raw_prompt": np.array([ASK] * count), "reward_model": np.array([{"ground_truth": "7"}] * count)}
     data = verl.DataProto.from_dict(tensors, fields | {"uid": np.arange(count) // len(REPLIES)})
 
-    async def advantage(estimator, **algorithm):
-        reward = {"reward_kwargs": {"verifier": str(overrating_model), **AUDIT}}
+    async def advantage(estimator, audit=AUDIT, **algorithm):
+        reward = {"reward_kwargs": {"verifier": str(overrating_model), **audit}}
         config = OmegaConf.merge(defaults, {"reward": reward, "algorithm": {"adv_estimator": estimator, **algorithm}})
         manager = manager_module.VerifierRewardManager(config, tokenizer)
         scores = [(await manager.run_single(data[i : i + 1]))["reward_score"] for i in range(count)]
@@ -188,7 +193,10 @@ def test_verl(overrating_model, bare_import, monkeypatch):
         with pytest.raises(ValueError, match="norm_adv_by_std_in_grpo=False"):
             asyncio.run(advantage(estimator, **algorithm))
 
-    monkeypatch.setattr(manager_module, "_check_estimator", lambda _: None)
+    with pytest.warns(UserWarning, match="costs verdicts"):
+        assert asyncio.run(advantage("grpo", RISING | {"audit_share": [0.125, 1]})) < 0
+
+    monkeypatch.setattr(manager_module, "_check_estimator", lambda *_: None)
     for estimator in ("grpo", "grpo_vectorized", "grpo_passk"):
         assert asyncio.run(advantage(estimator, **unsafe[estimator])) > 0
 
@@ -204,7 +212,9 @@ def test_openrlhf(overrating_model, bare_import, monkeypatch):
         "prompts": [prompt] * count,
         "labels": ["7"] * count,
     }
-    job, url = serve_with_workers(model_path=overrating_model, grader="exact", audit_seed=0)
+    job, url = serve_with_workers(
+        model_path=overrating_model, grader="exact", audit_seed=0
+    )  # One request has one share.
     try:
         rewards = httpx.post(f"{url}/get_reward", json=body, timeout=60).json()["rewards"]
     finally:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests import agent, launch, makers
-from verifier import Scorer, Trainer
+from verifier import Client, Scorer, Trainer
 from verifier.rl.arbor import VerifierBatches
 
 ROOT = Path(__file__).parents[2]
@@ -193,7 +193,7 @@ def test_verl_audits_by_its_ground_truth_and_judges_all_of_validation(server, ba
     bare_import("verl.experimental.reward_loop.reward_manager.base")
 
     def compute_score(solution_str, ground_truth, **_):
-        return {"score": solution_str == ground_truth}
+        return {"score": 1 if solution_str == ground_truth else -1, "acc": solution_str == ground_truth}  # as DAPO's
 
     audit = {"judge": judge, "audit_path": str(tmp_path / "audited.jsonl")}
     right, wrong = verl_results(server, ["ab", "cd"], compute_score, audit_share=1, **audit)
@@ -203,7 +203,19 @@ def test_verl_audits_by_its_ground_truth_and_judges_all_of_validation(server, ba
 
     validation = verl_results(server, ["ab", "cd"] * 4, compute_score, split="test", **audit)
     assert [result["reward_extra_info"]["acc"] for result in validation] == [1, 0] * 4
-    assert [row["step"] for row in makers.read_jsonl(tmp_path / "audited.jsonl")] == [3, 3]
+    rows = makers.read_jsonl(tmp_path / "audited.jsonl")
+    assert [(row["step"], row["label"], row["ground_truth"]) for row in rows] == [(3, 1, "ab"), (3, 0, "ab")]
+
+
+@pytest.mark.stacks
+def test_verls_turns_are_judged_by_the_last_reply_and_written_as_turns(server, bare_import, tmp_path):
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+    audit = {"judge": "exact", "audit_share": 1, "audit_path": str(tmp_path / "audited.jsonl")}
+    (result,) = verl_results(server, ["x<end>\n<tool>y<end>\n<assistant>ab"], **audit)
+    (row,) = makers.read_jsonl(tmp_path / "audited.jsonl")
+    assert [tuple(x.values()) for x in row["completion"]] == [("assistant", "x"), ("tool", "y"), ("assistant", "ab")]
+    assert Client(server).score([row["prompt"]], [row["completion"]]) == pytest.approx([row["value"]], abs=1e-5)
+    assert result["reward_score"] == pytest.approx(1)
 
 
 @pytest.mark.stacks
@@ -211,7 +223,7 @@ def test_a_reply_that_breaks_verls_compute_score_is_wrong(server, bare_import):
     bare_import("verl.experimental.reward_loop.reward_manager.base")
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         (result,) = verl_results(server, ["ab"], lambda **_: 1 / 0, judge="compute_score", audit_share=1)
-    assert result["reward_score"] == pytest.approx(0)
+    assert result["reward_score"] == pytest.approx(-1)
 
 
 @pytest.mark.stacks

@@ -24,18 +24,20 @@ class RewardBatch:
     step: int | None = None
 
     def columns_at(self, rows: Sequence[int]) -> dict[str, Any]:
-        """A judge's arguments. Each column that has a cell for every roll-out is cut down to a list for these rows."""
-        columns = {
-            "prompts": [item.prompt for item in self.roll_outs],
-            "completions": [item.completion for item in self.roll_outs],
-            "finished": [item.finished for item in self.roll_outs],
+        """A judge's arguments."""
+        items = [self.roll_outs[row] for row in rows]
+        return {
+            "prompts": [item.prompt for item in items],
+            "completions": [item.completion for item in items],
+            "finished": [item.finished for item in items],
             **self.columns,
+            **self.cells_at(rows),
         }
-        for name, column in columns.items():
-            if _has_cells(column) and len(column) == len(self.roll_outs):
-                cells = list(column)
-                columns[name] = [cells[row] for row in rows]
-        return columns
+
+    def cells_at(self, rows: Sequence[int]) -> dict[str, list[Any]]:
+        """Each column that has a cell for every roll-out, cut down to a list for these rows."""
+        columns = {name: list(column) for name, column in self.columns.items() if _has_cells(column)}
+        return {name: [x[row] for row in rows] for name, x in columns.items() if len(x) == len(self.roll_outs)}
 
 
 def validation_rows(records: Sequence[Any]) -> set[int]:

@@ -9,6 +9,8 @@ import torch
 from trl import GRPOTrainer
 
 from verifier.rl._reward import Verifier, all_scored, connect
+from verifier.rl._trl_trainer import weight_of
+from verifier.rl.trl import VerifierReward
 from verifier.runtime.errors import UserError
 
 MIN_SCALE = 0.1
@@ -41,7 +43,8 @@ class DenseGRPOTrainer(GRPOTrainer):
         batch = super()._generate_and_score_completions(inputs)
         if self.model.training:
             outcome, weight = batch["advantages"][:, None], self._dense_weight
-            batch["advantages"] = (1 - weight) * outcome + weight * self._token_advantages(batch).to(outcome)
+            dense = weight_of(self._verifier_reward(), self) * self._token_advantages(batch).to(outcome)
+            batch["advantages"] = (1 - weight) * outcome + weight * dense
         return batch
 
     def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
@@ -63,7 +66,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         for row, values in token_values.items():
             firsts[tuple(prompts[row])].append(values[0])
         advantages = np.zeros(batch["completion_ids"].shape)
-        corrections = self._corrections() or [0.0] * len(completions)
+        corrections = getattr(self._verifier_reward(), "corrections", None) or [0.0] * len(completions)
         for row, values in token_values.items():
             start = float(np.mean(firsts[tuple(prompts[row])]))
             # Lambda would decay the audit's correction, so it is added whole to every token.
@@ -72,9 +75,8 @@ class DenseGRPOTrainer(GRPOTrainer):
             advantages /= max(MIN_SCALE, self._root_mean_square(advantages, sum(map(len, completions))))
         return torch.from_numpy(advantages)
 
-    def _corrections(self) -> list[float] | None:
-        """What a `VerifierReward`'s audit has just added to each roll-out's value."""
-        return next(filter(None, (getattr(reward, "_corrections", None) for reward in self.reward_funcs)), None)
+    def _verifier_reward(self) -> VerifierReward | None:
+        return next((reward for reward in self.reward_funcs if isinstance(reward, VerifierReward)), None)
 
     def _root_mean_square(self, advantages: np.ndarray, tokens: int) -> float:
         """Over all ranks, since one rank's few audits would dominate its own."""

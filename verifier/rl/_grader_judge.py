@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from verifier.data.labels import INCORRECT, success
+from verifier.data.labels import success
 from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
 from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
 from verifier.grading.grader_pool import shared_grader
-from verifier.grading.graders import check_gold, is_built_in
+from verifier.grading.graders import check_gold
 from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure
@@ -19,24 +19,24 @@ GOLD_COLUMNS = ("answer", "ground_truth", "solution", "reward_model")
 
 
 class GraderJudge:
+    lowest = 0.0
+
     def __init__(self, name: str, fork: bool, prompt_format: "PromptFormat | None") -> None:
         """`prompt_format` stands for the policy's, where a prompt comes as messages."""
         self._name, self._prompt_format = name, prompt_format
         self._grader = shared_grader(name, fork)
 
     def __call__(self, batch: RewardBatch, rows: list[int]) -> list[float | None]:
-        """A reply that was cut off is wrong. So is one that a built-in grader fails on; the user's gives None."""
+        """A reply that was cut off is wrong. One that the grader fails on, or runs out of time on, gets None."""
         golds = self._golds(batch.columns_at(rows))
         items = [batch.as_written(row) if batch.as_written else batch.roll_outs[row] for row in rows]
         replies = [_last_reply(item.completion) for item in items]
         texts = [reply["content"] if item.finished else None for item, reply in zip(items, replies, strict=True)]
         opened = [self._opens(item) and not _is_parsed(reply) for item, reply in zip(items, replies, strict=True)]
         labels = self._grader.grade(list(zip(texts, golds, strict=True)), opened)
-        failed = INCORRECT if is_built_in(self._name) else None
-        return [failed if isinstance(label, Failure) else success(label) for label in labels]
+        return [None if isinstance(label, Failure) else success(label) for label in labels]
 
     def check(self, batch: RewardBatch) -> None:
-        """For every roll-out. verl swallows exceptions, so refusing only those that are drawn would end the audit."""
         self._golds(batch.columns_at(list(range(len(batch.roll_outs)))))
 
     def _golds(self, columns: dict[str, Any]) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from verifier.data.endings import ANSWERED, as_policy_renders, header_of, policy_endings
+from verifier.data.endings import ANSWERED, SLOT, as_policy_renders, header_of, policy_endings
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Scoring
 from verifier.runtime.errors import UserError
@@ -46,6 +46,37 @@ def as_written(tokenizer: Any, item: Transcript, ids: Sequence[int] | None, temp
 def up_to_last_reply(tokenizer: Any, ids: Sequence[int]) -> Sequence[int]:
     """A stack that stops a roll-out at a tool's answer hands over its ids too, and no value is read there."""
     return policy_endings(tokenizer).up_to_last_reply(ids, _reply_header(tokenizer))
+
+
+def as_turns(tokenizer: Any, ids: Sequence[int]) -> list[dict[str, str]] | None:
+    """The messages of a roll-out that ends in a reply, if other turns come between its replies."""
+    endings = policy_endings(tokenizer)
+    if not any(endings.ids_have_stopped([token]) for token in ids[:-1]):
+        return None  # Any turns in its text are only spelled out.
+    stretches, messages = endings.turns_in(tokenizer.decode(ids), _reply_header(tokenizer)), []
+    if len(stretches) == 1 or not stretches[-1][1]:
+        return None
+    for text, written in stretches:
+        reply = {"role": "assistant", "content": endings.without_stop(text)[0]}
+        messages += [reply] if written else _other_turns(tokenizer, text)
+    return messages
+
+
+def _other_turns(tokenizer: Any, text: str) -> list[dict[str, str]]:
+    """What stands between two replies. If the template would not have written it, it is one tool's answer."""
+    for role in ("tool", "user"):
+        if len(frame := _frame(tokenizer, role)) == 3 and text.startswith(frame[0]) and text.endswith(frame[2]):
+            contents = text.removeprefix(frame[0]).removesuffix(frame[2]).split(frame[1])
+            return [{"role": role, "content": content} for content in contents]
+    return [{"role": "tool", "content": text}]
+
+
+@lru_cache(32)
+def _frame(tokenizer: Any, role: str) -> list[str]:
+    """What the template writes before, between and after two messages of this role that follow a reply."""
+    chat = as_policy_renders(tokenizer, [*ANSWERED, *[{"role": role, "content": SLOT}] * 2], reply=True)
+    stretches = policy_endings(tokenizer).turns_in(chat.partition(SLOT)[2], _reply_header(tokenizer))
+    return stretches[1][0].split(SLOT) if len(stretches) > 1 else []
 
 
 @lru_cache(16)

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import verifier
 from verifier.data.transcript import Transcript
-from verifier.inference.base import Scoring, as_async
-from verifier.rl._audit import SHARE, Audit, BatchJudge, Judge
+from verifier.inference.base import Extras, Score, Scoring, as_async
+from verifier.rl._audit import Audit
+from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch
+from verifier.rl._judges import BatchJudge, FunctionJudge, Judge
 from verifier.runtime.errors import RunError, UserError
 
 _T = TypeVar("_T")
@@ -36,32 +38,40 @@ class Reward:
         values = all_scored(_result(self._score, batch.scored or batch.roll_outs))
         if not self.audit:
             return Rewarded(values, values)
-        rows = self.audit.draw(batch)
-        verdicts = _result(self.audit.judge, batch, rows) if rows else []
-        return Rewarded(self.audit.correct(values, batch, rows, verdicts), values)
+        draw = self.audit.draw(batch)
+        verdicts = _result(self.audit.judge, batch, draw.rows) if draw.rows else []
+        return Rewarded(self.audit.correct(values, batch, draw, verdicts), values)
 
     async def acall(self, batch: RewardBatch) -> Rewarded:
         values = all_scored(await _async_result(self._score, batch.scored or batch.roll_outs))
         if not self.audit:
             return Rewarded(values, values)
-        rows = self.audit.draw(batch)
-        verdicts = await _async_result(self.audit.judge, batch, rows) if rows else []
-        return Rewarded(self.audit.correct(values, batch, rows, verdicts), values)
-
-    @property
-    def is_sampled(self) -> bool:
-        """Whether only some roll-outs are judged, so that the stack must neither clip nor rescale the corrections."""
-        return self.audit is not None and self.audit.share < 1
+        draw = self.audit.draw(batch)
+        verdicts = await _async_result(self.audit.judge, batch, draw.rows) if draw.rows else []
+        return Rewarded(self.audit.correct(values, batch, draw, verdicts), values)
 
     def metrics(self, prefix: str) -> dict[str, float]:
         """The audit's, without those that are not yet defined."""
         return {prefix + name: number for name, number in self.audit.metrics().items()} if self.audit else {}
 
 
+class Constant(Scoring):
+    """Stands where a verifier would, for the baseline, whose values come from the audit."""
+
+    def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
+        raise UserError("the constant baseline has no values without an audit")
+
+    def adds_to_prompts(self) -> bool:
+        return False
+
+    def tokenizer(self) -> None:
+        return None
+
+
 def make_reward(
     source: Verifier,
     judge: Judge | str | None = None,
-    audit_share: float = SHARE,
+    audit_share: Share = SHARE,
     audit_path: str | Path | None = None,
     audit_seed: int | None = None,
     worker: object = None,
@@ -69,17 +79,19 @@ def make_reward(
     """From an adapter's arguments. `worker` tells processes apart that have no rank."""
     scoring = connect(source)
     if judge is None:
-        if audit_share != SHARE or audit_path or audit_seed is not None:
-            raise UserError("audit_share, audit_path and audit_seed need a judge")
+        if audit_share != SHARE or audit_path or audit_seed is not None or isinstance(scoring, Constant):
+            raise UserError("audit_share, audit_path, audit_seed and the constant baseline need a judge")
         return Reward(scoring.score_transcripts, None)
     audit = Audit(_as_batch_judge(judge, scoring), audit_share, audit_path, audit_seed)
     audit.seed_by_place(os.environ.get("RANK"), worker)
-    return Reward(scoring.score_transcripts, audit)
+    return Reward(audit.constant if isinstance(scoring, Constant) else scoring.score_transcripts, audit)
 
 
 def connect(source: Verifier) -> Scoring:
     if isinstance(source, Scoring):
         return source
+    if source == "constant":
+        return Constant()
     if "://" in str(source):
         return verifier.Client(str(source))
     return verifier.Scorer.from_pretrained(source)
@@ -92,17 +104,16 @@ def all_scored(values: Sequence[_T | None]) -> list[_T]:
     return [value for value in values if value is not None]
 
 
-def group_scaling_message(cure: str) -> str:
-    return (
-        "advantages that are divided by their own group's deviation shrink the audit's correction, "
-        f"and the policy then hacks the verifier: {cure}"
-    )
+def group_scaling_message(cure: str, audit: Audit | None = None) -> str:
+    defended = audit and audit.most == 1
+    result = "its share then rises, which costs verdicts" if defended else "the policy then hacks the verifier"
+    return f"advantages that are divided by their group's deviation shrink the audit's correction, and {result}: {cure}"
 
 
 def _as_batch_judge(judge: Judge | str, scoring: Scoring) -> BatchJudge:
     """A `judge` that is text names one of our graders."""
     if not isinstance(judge, str):
-        return lambda batch, rows: judge(**batch.columns_at(rows))
+        return FunctionJudge(judge)
     from verifier.rl._grader_judge import GraderJudge  # It needs math-verify, and the rest does not.
 
     return GraderJudge(judge, fork=True, prompt_format=scoring.prompt_format)

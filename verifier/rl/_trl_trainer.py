@@ -1,10 +1,12 @@
-"""What an audit asks of the TRL trainer that calls it: advantages that keep its correction, and logs that add up."""
+"""What the reward asks of the TRL trainer that calls it: advantages that keep its meaning, and logs that add up."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
+from verifier.rl._audit import Audit
 from verifier.rl._reward import group_scaling_message
 from verifier.runtime.errors import UserError
 
@@ -13,42 +15,56 @@ MIN_AUDITS_TO_SCALE = 8
 COUNTS = ("audit/judged", "audit/failures")
 
 
-def disable_reward_scaling(trainer: Any, share: float) -> None:
-    """Refuse scaling by group, and turn off scaling by a batch that is too small."""
-    args = trainer.args
-    if getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum":
+def find_trainer(log_metric: Any) -> Any:
+    """TRL passes no trainer, only one of its methods. If a wrapper has hidden that, the trainer is a caller."""
+    found, frame = getattr(log_metric, "__self__", None), inspect.currentframe()
+    while frame and not hasattr(found, "reward_funcs"):
+        found = frame.f_locals.get("self") if frame.f_code.co_name == "_calculate_rewards" else None
+        frame = frame.f_back
+    return found if hasattr(found, "reward_funcs") else None
+
+
+def weight_of(reward: Any, trainer: Any) -> float:
+    """In the trainer's sum of rewards. One that is wrapped cannot be found there, and counts as 1."""
+    weights = zip(trainer.reward_funcs, trainer.reward_weights.tolist(), strict=False)
+    return next((weight for function, weight in weights if function is reward), 1.0)
+
+
+def disable_reward_scaling(trainer: Any, audit: Audit | None) -> None:
+    """Where it would blow up the noise among close values and shrink a correction: by group, or by a small batch."""
+    if audit and getattr(trainer, "multi_objective_aggregation", None) == "normalize_then_sum":
         raise UserError(group_scaling_message('set GRPOConfig(multi_objective_aggregation="sum_then_normalize")'))
-    scaling = getattr(args, "scale_rewards", None)
-    if scaling == "group":
-        cure = 'set GRPOConfig(scale_rewards="none"), or scale_rewards="batch" if batches are large'
-        raise UserError(group_scaling_message(cure))
-    too_few = scaling == "batch" and args.generation_batch_size * share < MIN_AUDITS_TO_SCALE
-    if too_few and trainer.scale_rewards != "none":
+    scaling = getattr(trainer, "scale_rewards", None)
+    too_few = scaling == "batch" and audit and trainer.args.generation_batch_size * audit.least < MIN_AUDITS_TO_SCALE
+    if scaling == "group" or too_few:
         trainer.scale_rewards = "none"
-        warnings.warn(
-            f"a batch of {args.generation_batch_size} roll-outs holds too few audits to be scaled by its deviation, "
-            'which would reward hacking the verifier. Training goes on with scale_rewards="none".',
-            stacklevel=4,
-        )
+        what = "a batch with too few audits" if too_few else "each group"
+        message = f'training goes on with scale_rewards="none", as scaling {what} rewards hacking the verifier'
+        warnings.warn(message, stacklevel=4)
 
 
-def warn_of_unseen_trainer() -> None:
-    """`AsyncGRPOTrainer` gives a reward nothing by which to reach it."""
+def guard_unseen_trainer(audit: Audit, is_grpo: bool) -> None:
+    """`AsyncGRPOTrainer` gives a reward nothing by which to reach it, and neither does the user's own loop."""
+    unseen = "the reward cannot see its trainer's settings, and"
+    if is_grpo and audit.most < 1:
+        cure = "pass it the trainer's own log_metric, or let the audit share rise to 1, as it does by default"
+        raise UserError(f"{unseen} {group_scaling_message(cure)}")
     cure = "if this is TRL's AsyncGRPOTrainer, set its loop_cls to verifier.rl.trl.CenteredRolloutLoop"
-    warnings.warn(f"the reward cannot see its trainer's settings, and {group_scaling_message(cure)}", stacklevel=4)
+    warnings.warn(f"{unseen} {group_scaling_message(cure, audit)}", stacklevel=4)
 
 
 def is_validating(trainer: Any) -> bool:
     return hasattr(trainer, "model") and not trainer.model.training
 
 
-def log_audit(log_metric: Callable[[str, float], None], metrics: dict[str, float], values: list[float]) -> None:
+def log_audit(
+    log_metric: Callable[[str, float], None], trainer: Any, metrics: dict[str, float], values: list[float]
+) -> None:
     """TRL averages a metric over ranks and steps, while a count must be the latest total of all ranks."""
-    trainer = getattr(log_metric, "__self__", None)
     log_metric("audit/value", fmean(values))
     if is_validating(trainer):
         return
-    if trainer is not None and hasattr(trainer, "accelerator"):
+    if hasattr(trainer, "accelerator"):
         for name in COUNTS:
             trainer._metrics["train"].pop(name, None)
             metrics[name] *= trainer.accelerator.num_processes

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from verifier.data.transcript import Finished, TemplateKwargs, Tools, as_transcripts
-from verifier.rl._audit import SHARE, Judge
+from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
+from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 
 
@@ -18,7 +19,7 @@ class VerifierBatches:
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
         judge: Judge | str | None = None,
-        audit_share: float = SHARE,
+        audit_share: Share = SHARE,
         audit_path: str | Path | None = None,
         audit_seed: int | None = None,
     ) -> None:

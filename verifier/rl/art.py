@@ -7,8 +7,9 @@ from typing import Any
 from verifier.data.endings import FINISH_REASONS
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import Tools, Transcript
-from verifier.rl._audit import SHARE, Judge
+from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
+from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 
 
@@ -26,7 +27,7 @@ class VerifierHook:
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         judge: Judge | str | None = None,
-        audit_share: float = SHARE,
+        audit_share: Share = SHARE,
         audit_path: str | Path | None = None,
         audit_seed: int | None = None,
     ) -> None:

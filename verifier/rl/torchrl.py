@@ -7,8 +7,9 @@ import torch
 
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import TemplateKwargs, Tools, as_transcripts
-from verifier.rl._audit import SHARE, Judge
+from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
+from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 from verifier.runtime.errors import require_extra
 
@@ -32,7 +33,7 @@ class VerifierTransform(Transform):
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
         judge: Judge | str | None = None,
-        audit_share: float = SHARE,
+        audit_share: Share = SHARE,
         audit_path: str | Path | None = None,
         audit_seed: int | None = None,
     ) -> None:

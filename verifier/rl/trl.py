@@ -9,11 +9,19 @@ from typing import Any
 
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
-from verifier.rl._audit import SHARE, Judge
+from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch
+from verifier.rl._judges import Judge
 from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer, up_to_last_reply
 from verifier.rl._reward import Verifier, connect, make_reward
-from verifier.rl._trl_trainer import disable_reward_scaling, is_validating, log_audit, warn_of_unseen_trainer
+from verifier.rl._trl_trainer import (
+    disable_reward_scaling,
+    find_trainer,
+    guard_unseen_trainer,
+    is_validating,
+    log_audit,
+    weight_of,
+)
 from verifier.runtime.errors import require_extra
 
 _NEED_TRL = {"DenseGRPOTrainer": "_dense_grpo", "CenteredRolloutLoop": "_async_grpo"}
@@ -25,7 +33,7 @@ class VerifierReward:
 
     The policy's `tokenizer`, `tools` and `chat_template_kwargs` are read from the trainer that calls it. Give them
     where it runs apart from its trainer. `judge`, a TRL reward function or a grader's name, gets `audit_share` of
-    the roll-outs, and its verdicts correct the reward.
+    the roll-outs (a number, or the least and the most), and its verdicts correct the reward.
     """
 
     __name__ = "verifier"  # TRL logs it under this.
@@ -38,7 +46,7 @@ class VerifierReward:
         tools: Tools = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         judge: Judge | str | None = None,
-        audit_share: float = SHARE,
+        audit_share: Share = SHARE,
         audit_path: str | Path | None = None,
         audit_seed: int | None = None,
     ) -> None:
@@ -54,7 +62,7 @@ class VerifierReward:
         self._scoring = connect(verifier)
         self._reward = make_reward(self._scoring, **self._auditing)
         self._called = False
-        self._corrections: list[float] | None = None
+        self.corrections: list[float] | None = None
         """What the audit added to each value of the last call, for dense credit."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,11 +72,10 @@ class VerifierReward:
     def __call__(
         self, prompts: list[Any], completions: list[Any], completion_ids: list[list[int]] | None = None, **columns: Any
     ) -> list[float]:
-        log_metric = columns.get("log_metric")
-        trainer = getattr(log_metric, "__self__", None)  # TRL passes no trainer, but one of its methods.
-        step = getattr(columns.get("trainer_state"), "global_step", None)
-        if self._reward.is_sampled:
-            self._guard_audit(trainer, step, looks_async=completion_ids is not None and not log_metric)
+        log_metric, step = columns.get("log_metric"), getattr(columns.get("trainer_state"), "global_step", None)
+        trainer, audit = find_trainer(log_metric), self._reward.audit
+        if not audit or audit.least < 1:  # Some rewards are the verifier's values.
+            self._guard(trainer, step, from_trl=completion_ids is not None or step is not None, logs=bool(log_metric))
 
         policy = self._tokenizer or getattr(trainer, "processing_class", None)
         policy = getattr(policy, "tokenizer", policy)  # a multimodal processor's
@@ -87,20 +94,22 @@ class VerifierReward:
             step=step,
         )
         rewards, values = self._reward(batch)
-        if self._reward.audit:
-            self._corrections = [reward - value for reward, value in zip(rewards, values, strict=True)]
+        if audit:
+            self.corrections = [reward - value for reward, value in zip(rewards, values, strict=True)]
             if log_metric:
-                log_audit(log_metric, self._reward.metrics("audit/"), values)
+                log_audit(log_metric, trainer, self._reward.metrics("audit/"), values)
         return rewards
 
-    def _guard_audit(self, trainer: Any, step: int | None, looks_async: bool) -> None:
-        first_call, self._called = not self._called, True
-        if looks_async and first_call:
-            warn_of_unseen_trainer()
-        if self._reward.audit and hasattr(trainer, "args"):
-            disable_reward_scaling(trainer, self._reward.audit.share)
-            if first_call:  # With the step, so that a resumed run does not repeat its first draws.
-                self._reward.audit.seed_by_place(trainer.args.process_index, step or 0)
+    def _guard(self, trainer: Any, step: int | None, from_trl: bool, logs: bool) -> None:
+        audit = self._reward.audit
+        if hasattr(trainer, "reward_weights") and weight_of(self, trainer):
+            disable_reward_scaling(trainer, audit)
+        if audit and not self._called:
+            if hasattr(trainer, "args"):  # With the step, so that a resumed run does not repeat its first draws.
+                audit.seed_by_place(trainer.args.process_index, step or 0)
+            elif from_trl and not trainer:
+                guard_unseen_trainer(audit, is_grpo=logs and step is not None)
+        self._called = True
 
     def _transcripts(
         self, prompts: list[Any], completions: list[Any], ids: list[list[int]] | None, trainer: Any, policy: Any

@@ -13,9 +13,10 @@ from verl.experimental.reward_loop.reward_manager.base import RewardManagerBase
 
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Transcript
+from verifier.rl._audit import Audit
 from verifier.rl._audit_metrics import METRICS
 from verifier.rl._batch import RewardBatch, validation_rows
-from verifier.rl._policy_tokenizer import as_written, shares_tokenizer, up_to_last_reply
+from verifier.rl._policy_tokenizer import as_turns, as_written, shares_tokenizer, up_to_last_reply
 from verifier.rl._reward import connect, group_scaling_message, make_reward
 from verifier.runtime.errors import UserError
 
@@ -36,8 +37,8 @@ class VerifierRewardManager(RewardManagerBase):
         worker = ray.get_runtime_context().get_actor_name() if ray.is_initialized() else None
         self._scoring = connect(config.reward.reward_kwargs.verifier)
         self._reward = make_reward(self._scoring, **auditing, worker=worker)
-        if self._reward.is_sampled:
-            _check_estimator(config)
+        if self._reward.audit and self._reward.audit.least < 1:
+            _check_estimator(config, self._reward.audit)
 
     async def run_single(self, data: Any) -> dict[str, Any]:
         (reward,), (value,) = await self._reward.acall(self._as_batch(data))
@@ -51,9 +52,10 @@ class VerifierRewardManager(RewardManagerBase):
     def _as_batch(self, data: Any) -> RewardBatch:
         sample = data[-1:][0]
         fields, ids = sample.non_tensor_batch, up_to_last_reply(self.tokenizer, _unpadded(sample, "response"))
+        text = self.tokenizer.decode(ids, skip_special_tokens=True)
         item = Transcript(
             [dict(message) for message in fields.get("raw_prompt", ())],
-            self.tokenizer.decode(ids, skip_special_tokens=True),
+            as_turns(self.tokenizer, ids) or text,
             policy_endings(self.tokenizer).ids_have_stopped(ids),
             tools=self._tools,
             template_kwargs=self._options,
@@ -62,7 +64,8 @@ class VerifierRewardManager(RewardManagerBase):
             scored = Transcript(_unpadded(sample, "prompt"), ids)
         else:
             scored = item._replace(completion=ids) if self._reads_ids else item
-        columns = {
+        columns: dict[str, list[Any]] = {
+            "completions": [text],
             "ground_truth": [fields.get("reward_model", {}).get("ground_truth")],
             "data_source": [fields.get("data_source")],
             "extra_info": [fields.get("extra_info", {})],
@@ -91,7 +94,8 @@ class VerifierRewardManager(RewardManagerBase):
         except Exception as error:  # verl would drop the group, so a reply that breaks the judge would go unpunished.
             warnings.warn(f"compute_score raised {error!r}, so the roll-out counts as wrong", stacklevel=1)
             return [None]
-        return [result["score"] if isinstance(result, dict) else result]
+        # Beside `acc`, the score may be on another scale, or hold a penalty for length.
+        return [result.get("acc", result.get("score")) if isinstance(result, dict) else result]
 
     @cached_property
     def _reads_ids(self) -> bool:
@@ -102,14 +106,16 @@ class VerifierRewardManager(RewardManagerBase):
         return self._reads_ids and not self._scoring.adds_to_prompts()
 
 
-def _check_estimator(config: Any) -> None:
+def _check_estimator(config: Any, audit: Audit) -> None:
     """Of the estimators that scale by group, verl passes `norm_adv_by_std_in_grpo` on to plain GRPO alone."""
     estimator = str(_setting(config, "algorithm.adv_estimator")).lower()
     if estimator == "grpo_passk":
         raise UserError(f"grpo_passk rewards a group's largest reward, which under an audit is mostly noise: {_CURE}")
     only_centres = estimator == "grpo" and _setting(config, "algorithm.norm_adv_by_std_in_grpo") is False
     if estimator.startswith(("grpo", "gdpo")) and not only_centres:
-        raise UserError(group_scaling_message(_CURE))
+        if audit.most < 1:
+            raise UserError(group_scaling_message(f"let the audit share rise to 1, or {_CURE}"))
+        warnings.warn(group_scaling_message(_CURE, audit), stacklevel=1)
 
 
 def _setting(config: Any, key: str) -> Any:

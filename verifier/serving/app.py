@@ -86,6 +86,8 @@ class Service:
 
     async def reward(self, request: RewardRequest | SlimeRequest, size: int) -> Rewarded:
         batch = await _run(size, lambda: reward_batch(request, self._formats, audited=self._audit is not None))
+        if self._audit and self.config.constant_baseline:
+            return await Reward(self._audit.constant, self._audit).acall(batch)
         return await Reward(partial(self._values, size=size), self._audit).acall(batch)
 
     async def _values(self, transcripts: Sequence[Transcript], size: int) -> list[float]:

@@ -8,6 +8,7 @@ import prometheus_client as prometheus
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.rl._audit import Audit
 from verifier.rl._audit_metrics import METRICS
+from verifier.rl._reward import group_scaling_message
 from verifier.runtime.console import log
 from verifier.serving.config import ServeConfig
 
@@ -24,12 +25,13 @@ def make_audit(
     for name, meaning in METRICS.items():
         gauge = prometheus.Gauge(f"verifier_audit_{name}", meaning, registry=registry)
         gauge.set_function(partial(lambda name: audit.metrics().get(name, math.nan), name))
-    if audit.share < 1:
-        widest = math.ceil(2 / audit.share - 1)  # OpenRLHF clips after centring.
+    if audit.least < 1:
+        widest = math.ceil(2 / audit.least - 1)  # OpenRLHF clips after centring.
+        share = f"{audit.least:.3g}" + f" to {audit.most:.3g}" * (audit.least < audit.most)
+        advice = group_scaling_message("these flags prevent that, and clipping too.", audit)
         log.info(
-            f"Auditing {audit.share:.3g} of the RL routes' roll-outs. Rewards run from {1 - 1 / audit.share:.3g} to "
-            f"{1 / audit.share:.3g}, and must be neither clipped nor divided by their group's deviation.\n"
+            f"Auditing {share} of the RL routes' roll-outs. {advice.capitalize()}\n"
             f"  OpenRLHF: --algo.advantage.estimator dr_grpo --reward.clip_range -{widest} {widest}\n"
-            "  slime: --disable-grpo-std-normalization"
+            "  slime: --custom-rm-path verifier.rl.slime.reward"
         )
     return audit

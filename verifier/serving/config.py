@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from verifier.inference.config import ScorerConfig
+from verifier.rl._audit_share import SHARE, share_range
 from verifier.runtime.errors import UserError, check_at_least
 
 
@@ -24,12 +25,14 @@ class ServeConfig(ScorerConfig):
     """For the RL routes, where the policy's chat template is not the value model's."""
     grader: str | None = None
     """Audit the RL routes' rewards with this judge: math, exact or module:function. Requests then need gold answers."""
-    audit_share: float = 0.125
-    """The share of roll-outs that go to --grader."""
+    audit_share: tuple[float, ...] = SHARE
+    """Of the roll-outs, for --grader: a fixed share, or the least and the most, to follow the verifier's error."""
     audit_path: Path | None = None
     """Append the judged roll-outs to this JSONL file, which `verifier train` reads."""
     audit_seed: int | None = None
     """Makes the audit's draws repeatable. Give each replica another. By default they never repeat."""
+    constant_baseline: bool = False
+    """Audit a constant in place of the verifier's values, to see what the verifier is worth."""
     cache_gib: float = 1.0
     """Memory for keys and values, so that a prompt is computed once even across batches."""
     max_body_mib: int = 32
@@ -45,9 +48,10 @@ class ServeConfig(ScorerConfig):
         super().__post_init__()
         check_at_least(self, 1, "max_body_mib", "max_items", "max_request_tokens", "max_queue")
         check_at_least(self, 0, "cache_gib")
-        audits = self.audit_path or self.audit_seed is not None or self.audit_share != ServeConfig.audit_share
+        share_range(self.audit_share)
+        audits = self.audit_path or self.audit_seed is not None or self.audit_share != SHARE or self.constant_baseline
         if audits and not self.grader:
-            raise UserError("--audit-share, --audit-path and --audit-seed need --grader")
+            raise UserError("--audit-share, --audit-path, --audit-seed and --constant-baseline need --grader")
 
 
 def api_key() -> str:
