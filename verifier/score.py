@@ -45,6 +45,7 @@ def _score(config: ScoreConfig) -> None:
         preflight(config.data_path, config)
     from verifier.data.io.sources import choose_split, open_splits
     from verifier.data.io.writers import check_rows_output
+    from verifier.data.rows.advice import advise
     from verifier.inference.base import Extras
     from verifier.inference.score_file import score_file, scored_output
     from verifier.runtime.ranks import join_ranks
@@ -54,6 +55,8 @@ def _score(config: ScoreConfig) -> None:
         source = ranks.first_then_rest(lambda: choose_split(open_splits(config.data_path), "train"))
         output = scored_output(config.output_path, source, config, "score", config.prompts_only)
         ranks.on_first(lambda: check_rows_output(output, config.data_path))
+        if not config.prompts_only:
+            advise(source, config)
         score_file(config.model_path, source, output, config, config, extras, ranks)
 
 

@@ -43,6 +43,7 @@ def texts(tmp_path):
 PARTS = [
     ({"system": "Be brief."}, chat("q", system="Be brief.")),
     ({"System_Prompt": "q"} | {"prompt": "Is q odd?"}, chat("Is q odd?", system="q")),
+    ({"history": "[['Hi', 'Hello']]", "system": None, "system_prompt": "S"}, chat("Hi", "Hello", "q", system="S")),
     ({"input": "x"}, chat("q\nx")),
     ({"input": "", "history": [], "system": None}, chat("q")),
     ({"history": [["Hi", "Hello"]], "system": "S", "input": 7}, chat("Hi", "Hello", "q\n7", system="S")),
@@ -83,7 +84,7 @@ def test_a_column_that_cannot_be_read_is_refused_unless_it_is_metadata(texts, co
     assert texts(PLAIN | row, metadata_keys=(column,)) == texts(PLAIN | rest)
 
 
-@pytest.mark.parametrize("column", ["task_id", "Instance_ID", "task_name"])
+@pytest.mark.parametrize("column", ["task_id", "Instance ID", "task_name"])
 def test_trials_of_a_task_are_held_out_together(tmp_path, column):
     rows = [
         {"messages": chat(f"{task} {trial}" if trial else "Hi.", "a", "b", "c"), "label": trial % 2, column: task}
@@ -124,7 +125,7 @@ def test_a_preference_is_a_prompt_with_preferred_and_other_replies(texts, source
     labels = [1] * len(preferred) + [0] * len(others)
     assert texts(row) == texts({"prompt": "q", "completions": [*preferred, *others], "labels": labels})
     (group,) = read_groups(source(row), Columns())
-    assert group.is_preference and len({type(reply) for reply in group.completions}) == 1
+    assert group.is_preference and len({type(item.completion) for item in group.transcripts}) == 1
 
 
 def test_a_tie_is_left_out_and_a_verdict_that_names_no_column_is_refused(texts, capsys):

@@ -13,7 +13,7 @@ import pytest
 from tests import makers
 from tests.data.test_loading import load
 from verifier.data.columns import Columns
-from verifier.data.io import readers
+from verifier.data.io import arrow, readers
 from verifier.data.io.sources import open_splits
 from verifier.data.io.writers import write_rows
 from verifier.data.rows.messages import as_content
@@ -216,12 +216,14 @@ def test_a_word_in_a_name_is_a_split_only_beside_its_counterpart(tmp_path, names
     assert {file.name for source in others for file in source.files} == {*held_out.split()}
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet", "b.parquet"])
 def test_a_huge_cell_is_refused_before_it_is_parsed(tmp_path, monkeypatch, name):
     for limit in ("MAX_ROW", "MAX_CELL"):
         monkeypatch.setattr(readers, limit, 1 << 18)
     row = CLEAN[1] | {"log": "x" * (1 << 20)}
+    monkeypatch.setattr(arrow, "MAX_CELL", 1 << 18)
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    pq.write_table(pa.Table.from_pylist([row | {"log": ""}] * 20 + [row]), tmp_path / "b.parquet")
     (tmp_path / "a.csv").write_text(CSV + f"q,{row['log']},1\n")
     for text in ("a.json", "a.jsonl"):
         makers.write_jsonl(tmp_path / text, [CLEAN[0], row])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from verifier.runtime.errors import UserError
@@ -32,7 +33,7 @@ _MAIN_NAMES = {
 }
 _OPTIONAL_NAMES = {
     "finished": ("finished", "finish_reason", "finish_reasons"),
-    "task_id": ("task_id", "instance_id", "problem_id", "question_id"),
+    "task_id": ("task_id", "instance_id", "problem_id", "question_id", "episode_id"),
     "task_name": ("task_name", "problem_name"),
     "system": ("system", "system_prompt", "system_message", "instructions"),
     "history": ("history",),
@@ -47,7 +48,8 @@ _PREFERENCE_NAMES = {
     "verdict": ("label", "winner", "verdict", "preference", "preferred", "better_response_id"),
 }
 _NAMES = _MAIN_NAMES | _OPTIONAL_NAMES | _PREFERENCE_NAMES
-_SIDE = re.compile(r"(response|answer|output|completion|conversation|reply)[_ ]?([ab012])")
+_ABSENT_IF_NULL = re.compile("rejected|system")  # as in a row that was joined with those of another layout
+_SIDE = re.compile(r"(response|answer|output|completion|conversation|reply)_?([ab012])")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,123 +73,91 @@ class Columns:
     metadata_keys: tuple[str, ...] = ()
     """Columns, and keys of a message, that the policy never saw and that are not to be read."""
 
-    def layout(self, row: Mapping[str, Any], roll_outs: bool = True) -> Layout:
+    def layout(self, row: dict[str, Any], roll_outs: bool = True) -> Layout:
         """Worked out once for all the rows that have these columns. Without `roll_outs`, it is of a prompt alone."""
-        return _layout(self._keys(), self._names_in(row), roll_outs)
+        names = [name for name, cell in row.items() if cell is not None or not _ABSENT_IF_NULL.search(name)]
+        dotted = [key for role in _FLAGGED_ROLES for key in self.given(role) if "." in key and _reaches(row, key)]
+        return _layout(self, (*names, *dotted), roll_outs)
+
+    def given(self, role: str) -> list[str]:
+        """The alternatives that a flag names."""
+        flag = getattr(self, f"{role}_key", None)
+        return list(dict.fromkeys([flag, *flag.split(",")])) if flag else []
 
     def find(self, role: str, names: Collection[str]) -> str | None:
-        """Which of `names`, or of a row's keys, plays `role`."""
-        return _find(self._keys(), role, self._names_in(names))
+        """Which of `names`, or of a row's keys, plays `role`. Case and spaces count only to tell two apart."""
+        hidden = self.metadata_keys if role in _OPTIONAL_NAMES else ()
+        for wanted in self.given(role) or _NAMES[role]:
+            for matches in ({n for n in names if n == wanted}, {n for n in names if _plain(n) == _plain(wanted)}):
+                if len(matches) == 1 and (self.given(role) or matches.isdisjoint(hidden)):
+                    return matches.pop()
+            if "." in wanted and isinstance(names, dict) and _reaches(names, wanted):
+                return wanted
+        return None
 
     def require(self, role: str, names: Collection[str]) -> str:
-        return _require(self._keys(), role, self._names_in(names))
-
-    def missing(self, role: str, names: Collection[str]) -> UserError:
-        return _missing(self._keys(), role, self._names_in(names))
+        if (found := self.find(role, names)) is None:
+            raise UserError(
+                f"no {role} column ({' or '.join(self.given(role) or _NAMES[role])}). "
+                f"The columns are {', '.join(map(repr, names))}: name one with --{role}-key"
+            )
+        return found
 
     def knows(self, name: str) -> bool:
         """Whether a column of this name plays a main role, by which a header is told from other rows."""
-        given = (key for role, keys in self._keys() if role != "metadata" for key in keys)
-        return _plain(name) in {*map(_plain, given), *(usual for names in _MAIN_NAMES.values() for usual in names)}
-
-    def _keys(self) -> "_Keys":
-        given = ((role, getattr(self, f"{role}_key")) for role in _FLAGGED_ROLES)
-        keys = ((role, tuple(dict.fromkeys([*key.split(","), key]))) for role, key in given if key)
-        return (*keys, ("metadata", tuple(self.metadata_keys)))
-
-    def _names_in(self, row: Collection[str]) -> tuple[str, ...]:
-        """With the dotted keys that reach something in this row. A null for `rejected` makes no preference."""
-        if not isinstance(row, dict):
-            return tuple(row)
-        dotted = (key for _, keys in self._keys() for key in keys if "." in key and _reaches(row, key))
-        return (*(name for name in row if row[name] is not None or "rejected" not in name), *dotted)
+        return _plain(name) in map(_plain, chain(*map(self.given, _FLAGGED_ROLES), *_MAIN_NAMES.values()))
 
 
 _FLAGGED_ROLES = [name.removesuffix("_key") for name in Columns.__dataclass_fields__ if name.endswith("_key")]
-_Keys = tuple[tuple[str, tuple[str, ...]], ...]
-"""The roles that flags name columns for, each with its alternatives."""
 
 
 @lru_cache(256)
-def _layout(keys: _Keys, names: tuple[str, ...], roll_outs: bool) -> Layout:
-    given = dict(keys)
-    content = (_roll_out_columns if roll_outs else _prompt_column)(keys, names)
-    others = tuple(name for name in names if name not in content.values())
-    roles = ["problem", "mask", *_OPTIONAL_NAMES]
-    if "messages" in content:  # A chat holds all that was said.
-        roles = [role for role in roles if role not in ("history", "input")]
-    else:  # Beside a prompt, this is the name of a benchmark.
-        roles.remove("task_name")
-    found = {role: _require(keys, role, names) if role in given else _find(keys, role, others) for role in roles}
-    if "chosen" not in content:
-        found["label"] = _find(keys, "verdict" if "a" in content and "label" not in given else "label", names)
-    return content | {role: name for role, name in found.items() if name}
+def _layout(columns: Columns, names: tuple[str, ...], roll_outs: bool) -> Layout:
+    found = {role: name for role in _NAMES if (name := columns.find(role, names))}
+    layout = _preference_columns(columns, found, names) if roll_outs else {}
+    layout = layout or _text_columns(columns, found, names, roll_outs)
+    # A chat holds all that was said. Beside a prompt, `task_name` is the name of a benchmark.
+    unread = ("history", "input") if "messages" in layout else ("task_name",)
+    others = [name for name in names if name not in layout.values()]
+    for role in (role for role in ("problem", "mask", *_OPTIONAL_NAMES) if role not in unread):
+        if name := columns.require(role, names) if columns.given(role) else columns.find(role, others):
+            layout[role] = name
+    label = found.get("verdict" if "a" in layout and not columns.label_key else "label")
+    return layout | ({"label": label} if label and "chosen" not in layout else {})
 
 
-def _roll_out_columns(keys: _Keys, names: tuple[str, ...]) -> dict[str, str]:
-    """What a flag names goes first. Then come a completion column, a preference, and a whole chat."""
-    given, found = dict(keys), {role: name for role in _NAMES if (name := _find(keys, role, names))}
-    if not (content := _preference_columns(given, found, names)):
-        if "messages" in found and ("messages" in given or not ("completion" in found or "completion" in given)):
-            return {"messages": found["messages"]}
-        if "messages" in given and "completion" not in found:
-            raise _missing(keys, "messages", names)
-        return {role: _require(keys, role, names) for role in ("prompt", "completion")}
-    if "prompt" in given:
-        return content | {"prompt": _require(keys, "prompt", names)}
-    if content.get("chosen") != found.get("messages", "") and (
-        prompt := found.get("preference_prompt") or found.get("messages")
-    ):
-        return content | {"prompt": prompt}
-    return content
+def _text_columns(columns: Columns, found: dict[str, str], names: tuple[str, ...], roll_outs: bool) -> dict[str, str]:
+    """What a flag names goes first. Then a completion, or a prompt that is read alone, goes before a chat."""
+    role = "completion" if roll_outs else "prompt" if columns.prompt_key else "question"
+    if columns.messages_key:  # Paths may differ in layout.
+        is_chat = "messages" in found or role not in found
+    else:
+        is_chat = "messages" in found and role not in found and not columns.given(role)
+    if is_chat:
+        return {"messages": columns.require("messages", names)}
+    if roll_outs:
+        return {role: columns.require(role, names) for role in ("prompt", "completion")}
+    return {"prompt": found.get(role) or columns.require("prompt", names)}
 
 
-def _preference_columns(given: dict[str, Any], found: dict[str, str], names: tuple[str, ...]) -> dict[str, str]:
+def _preference_columns(columns: Columns, found: dict[str, str], names: tuple[str, ...]) -> dict[str, str]:
+    """Empty if the row is no preference."""
     sides = sorted((name for name in names if _SIDE.fullmatch(_plain(name))), key=_plain)
-    if "completion" in given:
-        sides = [name for name in sides if _plain(name) in map(_plain, given["completion"])]
-    elif "rejected" in found and "chosen" in found and not ("completion" in found or "messages" in given):
-        return {"chosen": found["chosen"], "rejected": found["rejected"]}
+    roles = ["a", "b"]
+    if columns.completion_key:
+        sides = [name for name in sides if _plain(name) in map(_plain, columns.given("completion"))]
+    elif found.keys() >= {"chosen", "rejected"} and not ("completion" in found or columns.messages_key):
+        roles, sides = ["chosen", "rejected"], [found["chosen"], found["rejected"]]
     elif "chosen" not in found and _plain(found.get("rejected", "rejected")) != "rejected":  # That may be a flag.
-        chosen = found.get("completion") or found.get("messages") or found.get("response")
-        return {"chosen": chosen, "rejected": found["rejected"]} if chosen else {}
+        chosen = [found[role] for role in ("completion", "messages", "response") if role in found][:1]
+        roles, sides = ["chosen", "rejected"], [*chosen, found["rejected"]]
     elif "completion" in found or "messages" in found:
         return {}
-    return dict(zip("ab", sides, strict=True)) if len(sides) == 2 else {}
-
-
-def _prompt_column(keys: _Keys, names: tuple[str, ...]) -> dict[str, str]:
-    given = dict(keys)
-    question = None if "prompt" in given else _find(keys, "question", names)
-    if "messages" in given or (not question and "prompt" not in given and _find(keys, "messages", names)):
-        return {"messages": _require(keys, "messages", names)}
-    return {"prompt": question or _require(keys, "prompt", names)}
-
-
-@lru_cache(1024)
-def _find(keys: _Keys, role: str, names: tuple[str, ...]) -> str | None:
-    """Case and outer spaces count only to tell two names apart."""
-    given = dict(keys)
-    if role in _OPTIONAL_NAMES and role not in given:
-        names = tuple(name for name in names if name not in given["metadata"])
-    for wanted in given.get(role) or _NAMES[role]:
-        for matches in ({n for n in names if n == wanted}, {n for n in names if _plain(n) == _plain(wanted)}):
-            if len(matches) == 1:
-                return matches.pop()
-    return None
-
-
-def _require(keys: _Keys, role: str, names: tuple[str, ...]) -> str:
-    if (found := _find(keys, role, names)) is None:
-        raise _missing(keys, role, names)
-    return found
-
-
-def _missing(keys: _Keys, role: str, names: tuple[str, ...]) -> UserError:
-    return UserError(
-        f"no {role} column ({' or '.join(dict(keys).get(role) or _NAMES[role])}). "
-        f"The columns are {', '.join(map(repr, names))}: name one with --{role}-key"
-    )
+    if len(sides) != 2:
+        return {}
+    prompt = columns.require("prompt", names) if columns.prompt_key else found.get("preference_prompt")
+    prompt = None if sides[0] == found.get("messages") else prompt or found.get("messages")
+    return dict(zip(roles, sides, strict=True)) | ({"prompt": prompt} if prompt else {})
 
 
 def _reaches(row: dict[str, Any], key: str) -> bool:
@@ -199,4 +169,4 @@ def _reaches(row: dict[str, Any], key: str) -> bool:
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().casefold().replace(" ", "_").replace("-", "_")

@@ -9,7 +9,7 @@ MAX_TEXT = 2_000_000
 MAX_ROW = 1 << 28
 """Characters in a line of JSONL, and bytes in a row of Parquet or in one of a trial's files."""
 MAX_CELL = 1 << 25
-"""Characters in a line or a cell of CSV, and bytes in a string of a JSON file. Their parsers are slower."""
+"""Characters in a line or a cell of CSV, and bytes in a string of JSON or Parquet."""
 MAX_NESTING = 64
 TOO_DEEP = f"lists and objects are nested more than {MAX_NESTING} deep"
 

@@ -66,7 +66,7 @@ class ScoringJob:
         count = size = 0
         for group in filterfalse(self.skips, self.rows()):
             chunk.append(group)
-            count, size = count + max(1, len(group.completions)), size + group.size
+            count, size = count + max(1, len(group.transcripts)), size + group.size
             if count >= _CHUNK_ROLL_OUTS or size >= (_GPU_CHUNK if is_gpu(self.engine.device) else _CPU_CHUNK):
                 yield chunk
                 chunk, count, size = [], 0, 0
@@ -74,7 +74,7 @@ class ScoringJob:
             yield chunk
 
     def encode(self, chunk: list[Group]) -> list[Example | None]:
-        places = [group.place for group in chunk for _ in group.completions]
+        places = [group.place for group in chunk for _ in group.transcripts]
         transcripts = [transcript for group in chunk for transcript in group.transcripts]
         return self.encoder.encode(transcripts, self.extras, places)
 
@@ -84,7 +84,7 @@ class ScoringJob:
         scores = self.engine.run(encoded, self.extras.token_values)
         rows, start = [], 0
         for group in chunk:
-            stop = start + len(group.completions)
+            stop = start + len(group.transcripts)
             added = self._added(group, encoded[start:stop], scores[start:stop])
             rows.append({name: cells[0] if group.flat else cells for name, cells in added.items()})
             start = stop
@@ -118,8 +118,6 @@ class ScoringJob:
         """Count the rows, and read this rank's share: a bad one should show now, and not after hours of scoring."""
         rows, formats = 0, set()
         for number, chunk in enumerate(self.chunks()):
-            if number == 0 and not self.extras.prompts_only:
-                _warn_of_steps(chunk[0], self.columns)
             if journal.is_mine(number) and number not in journal:
                 self.encode(chunk)
             for group in chunk:
@@ -247,9 +245,3 @@ def _is_value(cell: Any) -> bool:
     if isinstance(cell, list):
         return all(map(_is_value, cell))
     return cell is None or (isinstance(cell, float) and 0 <= cell <= 1)
-
-
-def _warn_of_steps(first: Group, columns: Columns) -> None:
-    label = None if first.is_preference else columns.find("label", first.row)
-    if label and len(first.completions) > 1 and not isinstance(first.row[label], list):
-        log.warning("%s has one label and a list of completions. If that is a list of steps, pass --steps", first.place)

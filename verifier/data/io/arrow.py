@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from verifier.data.limits import MAX_CELL
+from verifier.runtime.errors import UserError
 
 JSON = pa.json_()
 
@@ -24,6 +28,9 @@ def without_padding(value: Any) -> Any:
 
 def arrow_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
+        texts = (x for x in batch.columns if batch.nbytes > MAX_CELL and x.type in (pa.string(), pa.large_string()))
+        if any((pc.max(pc.binary_length(column)).as_py() or 0) > MAX_CELL for column in texts):
+            raise UserError(f"a string in this row or one of the next is over the limit of {MAX_CELL:,} bytes")
         nested = [field for field in batch.schema if holds(field.type, pa.JsonType, pa.StructType)]
         for row in batch.to_pylist():
             yield row | {field.name: _decode(row[field.name], field.type) for field in nested}

@@ -84,7 +84,7 @@ def _column_names(cells: list[str]) -> list[str]:
 def _typed_row(row: dict[str, str], columns: Columns) -> dict[str, Any]:
     """With the lists and messages that its cells spell out. A completion such as `[1, 2]` stays text."""
     typed: dict[str, Any] = dict(row)
-    for key in filter(None, (columns.find(role, row) for role in ("label", "finished", "mask", "history"))):
+    for key in filter(None, (columns.find(role, row) for role in ("label", "finished", "mask"))):
         typed[key] = _typed_cell(row[key], expect_list=True)
     for key in row.keys() & SCORE_COLUMNS if "value" in row else ():
         typed[key] = literal_list(row[key]) or row[key].strip() or None

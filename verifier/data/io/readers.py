@@ -83,9 +83,9 @@ def _open(path: Path) -> io.BufferedReader:
 
 def _lines(path: Path, limit: int) -> Iterator[str]:
     with io.TextIOWrapper(_open(path), encoding="utf-8-sig") as file:  # This also turns CRLF into LF.
-        while line := file.readline(limit + 1):
+        for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
             if len(line) > limit:
-                raise UserError(f"the line is over the limit of {limit:,} characters")
+                raise UserError(f"line {number} is over the limit of {limit:,} characters")
             yield line
 
 

@@ -35,8 +35,11 @@ def find_layout(row: Row, columns: Columns, roll_outs: bool) -> Layout:
     return layout
 
 
-def no_label(row: Row, columns: Columns) -> UserError:
-    return _with_hints(columns.missing("label", row), row, columns, chats=False)
+def find_label(row: Row, columns: Columns) -> str:
+    try:
+        return columns.require("label", row)
+    except UserError as error:
+        raise _with_hints(error, row, columns, chats=False) from None
 
 
 def oddities(transcripts: list[Transcript]) -> Iterator[str]:

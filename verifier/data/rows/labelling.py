@@ -10,7 +10,7 @@ import numpy as np
 from verifier.data.columns import Columns
 from verifier.data.io.sources import Source
 from verifier.data.labels import LabelScale, as_label, outcome_of_steps
-from verifier.data.rows.hints import no_label
+from verifier.data.rows.hints import find_label
 from verifier.data.rows.layouts import Group, read_groups
 from verifier.data.rows.messages import check_parallel, is_list_of
 from verifier.data.rows.preferences import labels_by_verdict
@@ -37,8 +37,7 @@ def with_labels(group: Group, columns: Columns, nulls: bool) -> Group:
     if "chosen" in group.layout:
         return group
     with located(group.place):
-        if not (key := group.layout.get("label")):
-            raise no_label(group.row, columns)
+        key = group.layout.get("label") or find_label(group.row, columns)
         cell, items = group.row[key], group.transcripts
         cells: Any
         if "a" in group.layout and not isinstance(cell, list):

@@ -46,10 +46,6 @@ class Group:
     """The same by the prompt alone, which means the same in every file, as a column of ids does not."""
 
     @property
-    def completions(self) -> list[Content]:
-        return [item.completion for item in self.transcripts]
-
-    @property
     def is_preference(self) -> bool:
         """Its roll-outs are compared only with each other."""
         return "chosen" in self.layout or "a" in self.layout

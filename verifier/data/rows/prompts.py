@@ -22,6 +22,8 @@ def with_parts(prompt: Content, row: dict[str, Any], layout: Layout) -> Content:
         if role not in layout or isinstance(prompt, np.ndarray):
             continue
         part = without_padding(row[layout[role]])
+        if role == "history" and isinstance(part, str) and (parsed := literal(part)) is not None:
+            part = parsed
         if part in (None, "", []) or part != part or _holds(prompt, part):
             continue
         try:
