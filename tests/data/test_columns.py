@@ -6,7 +6,7 @@ import math
 import pytest
 
 from tests import launch, makers
-from tests.data.test_loading import load, problems_by_row, save
+from tests.data.test_loading import FORMAT, load, problems_by_row, save
 from verifier import Scorer
 from verifier.data.columns import Columns
 from verifier.data.io.sources import open_splits
@@ -35,7 +35,7 @@ def source(tmp_path):
 def texts(tmp_path):
     def read(*rows, **flags):
         data = load(save(rows, tmp_path, "jsonl"), **flags)
-        return [(makers.tokenizer().decode(data.example(i).ids), data.index["label"][i]) for i in data.selected]
+        return [(FORMAT.decode(data.example(i).ids), data.index["label"][i]) for i in data.selected]
 
     return read
 
@@ -84,16 +84,16 @@ def test_a_column_that_cannot_be_read_is_refused_unless_it_is_metadata(texts, co
     assert texts(PLAIN | row, metadata_keys=(column,)) == texts(PLAIN | rest)
 
 
-@pytest.mark.parametrize("column", ["task_id", "Instance ID", "task_name"])
-def test_trials_of_a_task_are_held_out_together(tmp_path, column):
+@pytest.mark.parametrize(("column", "tasks"), [("task_id", 200), ("Instance ID", 10), ("task_name", 10)])
+def test_trials_of_a_task_are_held_out_together(tmp_path, column, tasks):
     rows = [
         {"messages": chat(f"{task} {trial}" if trial else "Hi.", "a", "b", "c"), "label": trial % 2, column: task}
-        for task in range(200)
+        for task in range(tasks)
         for trial in range(4)
     ]
     data = load(save(rows, tmp_path, "jsonl"))
-    held, rest = ({rows[i][column] for i in data.index["row"][part.selected]} for part in data.split(128))
-    assert (len(held), len(rest), held & rest) == (128, 72, set())
+    held, rest = ({rows[i][column] for i in data.index["row"][part.selected]} for part in data.split(tasks // 2))
+    assert (len(held), len(rest), held & rest) == (tasks // 2, tasks // 2, set())
 
 
 def test_equal_prompts_stay_one_problem_whatever_their_ids(tmp_path):

@@ -14,6 +14,7 @@ from verifier.data.io.sources import open_splits
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.runtime.errors import UserError
 
+FORMAT = PromptFormat(makers.tokenizer(), {})
 GOOD = {"roll_in_ids": [[6], [6]], "roll_outs_ids": [[7], [8]], "labels": [0, 1]}
 GROUPED = [
     {"prompt": "1+1?", "completions": ["2", "3", "um"], "labels": [1, 0, 2]},
@@ -22,7 +23,7 @@ GROUPED = [
 
 
 def load(path, max_length=16384, soft_labels=False, split="train", **columns):
-    table = open_token_table(open_splits(str(path))[split], Columns(**columns), PromptFormat(makers.tokenizer(), {}))
+    table = open_token_table(open_splits(str(path))[split], Columns(**columns), FORMAT)
     return load_roll_outs(table, str(path), max_length, makers.VOCABULARY, soft_labels)
 
 
