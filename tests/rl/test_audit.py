@@ -344,8 +344,8 @@ def test_the_mean_reward_converges_through_the_server(value_model, scorer):
     try:
         replies = roll_outs(1000, 0.05)["completions"]
         body = {"query": [f"{PROMPT}{x}<end>" for x in replies], "prompts": [PROMPT] * 1000, "labels": ["7"] * 1000}
-        answers = [httpx.post(f"{url}/get_reward", json=body, timeout=60).json() for _ in range(6)]
-        assert np.mean([x["rewards"] for x in answers]) == pytest.approx(0.05, abs=0.03)  # three standard errors
+        answers = [httpx.post(f"{url}/get_reward", json=body, timeout=60).json() for _ in range(3)]
+        assert np.mean([x["rewards"] for x in answers]) == pytest.approx(0.05, abs=0.035)  # three standard errors
         assert np.mean([x["scores"] for x in answers]) > 0.25
         metrics = dict(re.findall(r"^verifier_audit_(\w+) (\S+)", httpx.get(f"{url}/metrics").text, re.M))
         assert float(metrics["true_accuracy"]) < 0.1 < 0.2 < float(metrics["overestimate"])

@@ -9,10 +9,9 @@ import pytest
 from sklearn.metrics import r2_score, roc_auc_score
 
 from verifier.data.transcript import Transcript
-from verifier.rl._audit import Audit
+from verifier.rl._audit import Audit, BatchJudge
 from verifier.rl._audit_metrics import Verdict, window_metrics
 from verifier.rl._batch import RewardBatch
-from verifier.rl._judges import FunctionJudge
 from verifier.rl._reward import Reward
 
 pytestmark = pytest.mark.filterwarnings("ignore:the (verifier|audit's share|judge has)")
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the (verifier|audit's share|judg
 
 def audited(share, seed=0, path=None, judge=lambda truth, **_: truth, warn=warnings.warn):
     """A reward whose verifier reads each roll-out's value off its completion."""
-    audit = Audit(FunctionJudge(judge), share, path, seed, warn)
+    audit = Audit(BatchJudge(lambda given, rows: judge(**given.columns_at(rows))), share, path, seed, warn)
     return Reward(lambda items: [float(item.completion) for item in items], audit)
 
 

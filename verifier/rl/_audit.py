@@ -19,8 +19,19 @@ from verifier.rl._audit_log import MIN_FOR_WARNINGS, AuditLog
 from verifier.rl._audit_metrics import Verdict
 from verifier.rl._audit_share import KEPT_VERDICTS, Share, error_ratio, share_range
 from verifier.rl._batch import RewardBatch
-from verifier.rl._judges import BatchJudge
 from verifier.runtime.errors import RunError
+
+Judge = Callable[..., Any]
+"""As a TRL reward function: from `prompts=`, `completions=` and other columns to a list of numbers, sync or async."""
+
+
+class BatchJudge(NamedTuple):
+    verdicts: Callable[[RewardBatch, list[int]], Any]
+    """A number or None for each of these rows, or an awaitable of that list."""
+    check: Callable[[RewardBatch], object] = lambda batch: None
+    """Refuses a batch that could not be judged in full."""
+    lowest: float = math.inf
+    """What a wrong answer gets, if that is known before any verdict."""
 
 
 class Draw(NamedTuple):
@@ -40,7 +51,7 @@ class Audit:
         seed: int | None = None,
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
-        self.judge, self._seed = judge, seed
+        self.judge, self._check, self._seed = judge.verdicts, judge.check, seed
         self.least, self.most = share_range(share)
         self.share = self.least
         self._random = random.SystemRandom() if seed is None else random.Random(seed)
@@ -62,7 +73,7 @@ class Audit:
     def draw(self, batch: RewardBatch) -> Draw:
         """Neither a roll-out's text nor an earlier visit has a say. Validation is judged in full."""
         # Stacks skip or retry a call that raises, so a fault must fail every call, and not only those with a verdict.
-        self.judge.check(batch)
+        self._check(batch)
         with self._lock:
             self._file.flush()
         rows, p = range(len(batch.roll_outs)), self.share

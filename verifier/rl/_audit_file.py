@@ -33,8 +33,9 @@ class AuditFile:
         self._path, self._unwritten = Path(path) if path else None, b""
         if self._path:  # A bad path shows now.
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a+b") as file:
-                file.seek(0)
+            self._path.open("ab").close()
+        if self._path and self._path.is_file():
+            with self._path.open("rb") as file:
                 if (first_row := file.readline()) and b'"verdict": ' not in first_row:
                     raise UserError(f"{path} is not an audit's file: move it, or write somewhere else")
 

@@ -1,5 +1,6 @@
 """One of the graders that `--grader` names, as an audit's judge."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from verifier.data.labels import success
@@ -8,6 +9,7 @@ from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
 from verifier.grading.grader_pool import shared_grader
 from verifier.grading.graders import check_gold
+from verifier.rl._audit import BatchJudge
 from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import UserError
 from verifier.runtime.workers import Failure
@@ -18,45 +20,40 @@ if TYPE_CHECKING:
 GOLD_COLUMNS = ("answer", "ground_truth", "solution", "reward_model")
 
 
-class GraderJudge:
-    lowest = 0.0
+def grader_judge(name: str, fork: bool, prompt_format: "PromptFormat | None") -> BatchJudge:
+    """`prompt_format` stands for the policy's, where a prompt comes as messages."""
+    grader = shared_grader(name, fork)
 
-    def __init__(self, name: str, fork: bool, prompt_format: "PromptFormat | None") -> None:
-        """`prompt_format` stands for the policy's, where a prompt comes as messages."""
-        self._name, self._prompt_format = name, prompt_format
-        self._grader = shared_grader(name, fork)
-
-    def __call__(self, batch: RewardBatch, rows: list[int]) -> list[float | None]:
+    def verdicts(batch: RewardBatch, rows: list[int]) -> list[float | None]:
         """A reply that was cut off is wrong. One that the grader fails on, or runs out of time on, gets None."""
-        golds = self._golds(batch.columns_at(rows))
-        items = [batch.as_written(row) if batch.as_written else batch.roll_outs[row] for row in rows]
-        replies = [_last_reply(item.completion) for item in items]
-        texts = [reply["content"] if item.finished else None for item, reply in zip(items, replies, strict=True)]
-        opened = [self._opens(item) and not _is_parsed(reply) for item, reply in zip(items, replies, strict=True)]
-        labels = self._grader.grade(list(zip(texts, golds, strict=True)), opened)
-        return [None if isinstance(label, Failure) else success(label) for label in labels]
+        calls, opened = [], []
+        for row, gold in zip(rows, _golds(batch, rows, name), strict=True):
+            item = batch.as_written(row) if batch.as_written else batch.roll_outs[row]
+            reply = _last_reply(item.completion)
+            calls.append((reply["content"] if item.finished else None, gold))
+            opened.append(_opens(item, prompt_format) and not _is_parsed(reply))
+        return [None if isinstance(label, Failure) else success(label) for label in grader.grade(calls, opened)]
 
-    def check(self, batch: RewardBatch) -> None:
-        self._golds(batch.columns_at(list(range(len(batch.roll_outs)))))
+    return BatchJudge(verdicts, check=lambda batch: _golds(batch, range(len(batch.roll_outs)), name), lowest=0)
 
-    def _golds(self, columns: dict[str, Any]) -> list[Any]:
-        """Each row's first that is present. A table has None or NaN where a row lacks a column."""
-        found = [columns[name] for name in GOLD_COLUMNS if columns.get(name) is not None]
-        if not found:
-            raise UserError(f"the {self._name} judge needs gold answers, in one of {', '.join(GOLD_COLUMNS)}")
-        golds = [next(filter(_is_present, cells), None) for cells in zip(*found, strict=True)]
-        for gold in golds:
-            check_gold(gold, self._name)
-        return golds
 
-    def _opens(self, item: Transcript) -> bool:
-        """Whether the prompt began the reasoning."""
-        if isinstance(item.prompt, str):
-            return opens_reasoning(item.prompt)
-        if not self._prompt_format:
-            return False
-        roll_in = self._prompt_format.render(as_content(item.prompt), "", False, item.tools, item.template_kwargs)[0]
-        return isinstance(roll_in.content, str) and opens_reasoning(roll_in.content)
+def _golds(batch: RewardBatch, rows: Sequence[int], grader: str) -> list[Any]:
+    """Each row's first that is present. A table has None or NaN where a row lacks a column."""
+    columns = batch.cells_at(rows)
+    if not (found := [columns[name] for name in GOLD_COLUMNS if name in columns]):
+        raise UserError(f"the {grader} judge needs gold answers, in one of {', '.join(GOLD_COLUMNS)}")
+    golds = [next(filter(_is_present, cells), None) for cells in zip(*found, strict=True)]
+    for gold in golds:
+        check_gold(gold, grader)
+    return golds
+
+
+def _opens(item: Transcript, prompt_format: "PromptFormat | None") -> bool:
+    """Whether the prompt began the reasoning."""
+    prompt = item.prompt
+    if prompt_format and not isinstance(prompt, str):
+        prompt = prompt_format.render(as_content(prompt), "", False, item.tools, item.template_kwargs)[0].content
+    return isinstance(prompt, str) and opens_reasoning(prompt)
 
 
 def _is_present(cell: Any) -> bool:

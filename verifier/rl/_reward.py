@@ -12,10 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import verifier
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score, Scoring, as_async
-from verifier.rl._audit import Audit
+from verifier.rl._audit import Audit, BatchJudge, Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch
-from verifier.rl._judges import BatchJudge, FunctionJudge, Judge
 from verifier.runtime.errors import RunError, UserError
 
 _T = TypeVar("_T")
@@ -113,10 +112,10 @@ def group_scaling_message(cure: str, audit: Audit | None = None) -> str:
 def _as_batch_judge(judge: Judge | str, scoring: Scoring) -> BatchJudge:
     """A `judge` that is text names one of our graders."""
     if not isinstance(judge, str):
-        return FunctionJudge(judge)
-    from verifier.rl._grader_judge import GraderJudge  # It needs math-verify, and the rest does not.
+        return BatchJudge(lambda batch, rows: judge(**batch.columns_at(rows)))
+    from verifier.rl._grader_judge import grader_judge  # It needs math-verify, and the rest does not.
 
-    return GraderJudge(judge, fork=True, prompt_format=scoring.prompt_format)
+    return grader_judge(judge, fork=True, prompt_format=scoring.prompt_format)
 
 
 def _result(function: Callable[..., _T | Awaitable[_T]], *args: Any) -> _T:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from verifier.data.transcript import Finished, TemplateKwargs, Tools, as_transcripts
+from verifier.rl._audit import Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
-from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from verifier.data.endings import FINISH_REASONS
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import Tools, Transcript
+from verifier.rl._audit import Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
-from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 
 

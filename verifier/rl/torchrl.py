@@ -1,4 +1,4 @@
-"""The verifier as a reward transform for torchrl's chat environments, and advantages that keep an audit whole."""
+"""The verifier as a reward transform for torchrl's chat environments, and advantages that are only centred."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,9 @@ import torch
 
 from verifier.data.rows.chats import split_chat
 from verifier.data.transcript import TemplateKwargs, Tools, as_transcripts
+from verifier.rl._audit import Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch, validation_rows
-from verifier.rl._judges import Judge
 from verifier.rl._reward import Verifier, make_reward
 from verifier.runtime.errors import require_extra
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from verifier.data.endings import policy_endings
 from verifier.data.transcript import Tools, Transcript, as_transcripts
+from verifier.rl._audit import Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch
-from verifier.rl._judges import Judge
 from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer, up_to_last_reply
 from verifier.rl._reward import Verifier, connect, make_reward
 from verifier.rl._trl_trainer import (

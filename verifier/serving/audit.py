@@ -18,9 +18,9 @@ def make_audit(
 ) -> Audit | None:
     if not config.grader:
         return None
-    from verifier.rl._grader_judge import GraderJudge  # It needs math-verify, and plain serving does not.
+    from verifier.rl._grader_judge import grader_judge  # It needs math-verify, and plain serving does not.
 
-    judge = GraderJudge(config.grader, fork=False, prompt_format=policy_format)
+    judge = grader_judge(config.grader, fork=False, prompt_format=policy_format)
     audit = Audit(judge, config.audit_share, config.audit_path, config.audit_seed, log.warning)
     for name, meaning in METRICS.items():
         gauge = prometheus.Gauge(f"verifier_audit_{name}", meaning, registry=registry)
