@@ -17,7 +17,7 @@ from bench.inference import race_reward_model, race_search, race_server
 from bench.large_requests import measure_large_requests
 from bench.loading import measure_loading
 from bench.races import Track, race_scoring, race_training
-from bench.sampling import race_sampling
+from bench.sampling import race_collect, race_sampling
 from bench.saving import time_saves
 from bench.traces import race_turns, time_rendering
 
@@ -45,6 +45,7 @@ Workload = Literal[
     "save",
     "load",
     "sample",
+    "collect",
     "longest",
     "split",
     "rl",
@@ -134,6 +135,8 @@ def main(config: Config, scratch: Path, shape: dict[str, int] | None = None) -> 
             (long_context.simulate_longest if name == "longest" else long_context.measure_split)(scratch)
         elif name == "sample":
             race_sampling(find_model(SMOLLM2))
+        elif name == "collect":
+            race_collect(find_model(SMOLLM2), scratch, config.rounds)
         elif name == "serve":
             race_server(value_model(), 1024 // shrink, track)
         elif name == "large-requests":

@@ -55,7 +55,7 @@ def test_the_python_api_keeps_its_arguments(path):
     assert all("=" in added or "*" in added for added in now[len(released) :])
 
 
-@pytest.mark.parametrize("name", cli.COMMANDS)
+@pytest.mark.parametrize("name", [name for name in cli.COMMANDS if name in SURFACE["flags"]])
 def test_a_command_keeps_its_flags_and_their_defaults(name, monkeypatch):
     now, released = defaults(name, monkeypatch), SURFACE["flags"][name]
     assert released.items() <= now.items()

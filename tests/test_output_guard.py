@@ -26,6 +26,7 @@ def run(lm, value_model, tmp_path):
     flags = {
         "score": scoring | into_file,
         "evaluate": scoring | into_folder,
+        "select": into_file,
         "collect": sampling,
         "search": scoring | sampling,
         "export": {"model_path": value_model, "to": "transformers"} | into_folder,
@@ -38,7 +39,7 @@ def run(lm, value_model, tmp_path):
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        *((command, "rows.jsonl") for command in ("score", "collect", "search")),
+        *((command, "rows.jsonl") for command in ("score", "select", "collect", "search")),
         *(("evaluate", name) for name in ("scored.jsonl", "summary.json", "report.html")),
         *(("train", name) for name in ("metrics.jsonl", "config.json")),
         ("search", "rows.summary.json"),

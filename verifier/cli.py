@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "Train a value model on labelled roll-outs.",
     "score": "Add each roll-out's value to a file of roll-outs.",
     "evaluate": "Show whether a value model picks correct answers, in a table and a report.",
+    "select": "Write each problem's best roll-out, or pairs, for TRL's SFT and DPO trainers.",
     "collect": "Make training data for your own policy and problems.",
     "search": "Solve problems by beam search, guided by a value model.",
     "serve": "Serve a value model over HTTP, as the reward in RL.",

@@ -46,6 +46,7 @@ def test_rows_hold_nested_roll_ins_with_true_labels(settings):
             text = tokenizer.decode(roll_in + roll_out)
             assert len(roll_in) > 8 and text.startswith(f"<|user|>{row['prompt']}<|assistant|>")
             assert label == (text.endswith(f"|>{row['answer']}<|end|>") if text.endswith("<|end|>") else 2)
+        assert [text == row["answer"] for text in row["completions"]] == [label == 1 for label in row["labels"]]
     assert {0, 1} <= {label for row in rows for label in row["labels"]}
     assert collect(**settings, seed=1) != rows
 
@@ -67,6 +68,14 @@ def test_a_finished_output_is_set_aside_unless_the_result_is_the_same(settings, 
 def test_a_roll_out_that_reaches_the_limit_is_unfinished(settings):
     triples = makers.triples(collect(**settings | {"max_length": 11, "num_roll_ins": 0}))
     assert {(len(roll_in), len(roll_out), label) for roll_in, roll_out, label in triples} == {(8, 3, 2)}
+
+
+def test_a_limit_on_new_tokens_counts_the_roll_ins_part_of_the_reply_which_is_readable(settings):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(settings["policy"])
+    for row in collect(**settings, max_new_tokens=4, max_problems=2):
+        replies = [(roll_in + roll_out)[8:] for roll_in, roll_out, _ in makers.triples([row])]
+        assert set(map(len, replies)) == {4} and set(row["labels"]) == {2}
+        assert row["completions"] == list(map(tokenizer.decode, replies))
 
 
 def test_problems_with_no_correct_roll_out_can_be_dropped(settings):

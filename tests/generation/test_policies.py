@@ -7,6 +7,7 @@ from bench.sampling import sample_by_sorting
 from tests import makers
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
+from verifier.generation.policies import local
 from verifier.generation.policies.base import Continuation, Request
 from verifier.generation.policies.loading import open_policy
 from verifier.generation.policies.local import sample
@@ -50,6 +51,35 @@ def test_a_padded_batch_decodes_as_each_prompt_does_alone(lm):
         for request, (made,) in zip(requests, greedy.generate(requests), strict=True):
             alone = model.generate(torch.tensor([request.ids]), max_new_tokens=request.max_tokens, do_sample=False)
             assert made.ids == alone[0, len(request.ids) :].tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text", "gpt2", "mamba"])
+def test_sharing_prompts_and_dropping_ended_rows_change_no_token(tmp_path, family):
+    changes = {
+        "gemma3_text": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+        "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16},
+    }
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        makers.save_lm(tmp_path, family, **changes.get(family, {}))
+    )
+    requests = [Request(list(range(7, 7 + length)), 2, 14 - length, (length,)) for length in (9, 2, 5)]
+    with policy(tmp_path, temperature=1, top_p=1) as batched:
+        for request, made in zip(requests, batched.generate(requests), strict=True):
+            for seed, (ids, _) in zip(request.seeds, made, strict=True):
+                logits = model(torch.tensor([request.ids + ids[:-1]])).logits[0, len(request.ids) - 1 :].detach()
+                draws = torch.from_numpy(np.random.default_rng(seed).random(len(ids)))
+                assert ids == sample_by_sorting(logits, draws, 1, 1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("precision", "large", "hardware", "dtype"),
+    [("auto", 1, 1, "bfloat16"), ("auto", 0, 1, "float32"), ("auto", 1, 0, "float32"), ("fp32", 1, 1, "float32")],
+)
+def test_bf16_is_chosen_where_it_is_faster(lm, monkeypatch, precision, large, hardware, dtype):
+    monkeypatch.setattr(local, "has_bf16", lambda _: hardware)
+    monkeypatch.setattr(local, "_BF16_FROM_BYTES", 0 if large else 1 << 26)
+    with policy(lm, precision=precision) as chosen:
+        assert chosen.identity.endswith(f"torch.{dtype}") and chosen.generate([Request([7, 8], 2, 3, (0,))])[0][1].ids
 
 
 def test_samples_follow_their_key_and_not_the_batch(lm):

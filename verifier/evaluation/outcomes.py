@@ -8,10 +8,10 @@ from itertools import islice
 
 import numpy as np
 
-from verifier.data.labels import UNFINISHED, success
+from verifier.data.labels import success
 from verifier.evaluation.metrics import by_problem, logit
 from verifier.evaluation.scored_file import ScoredRollOut
-from verifier.evaluation.votes import marks_answer
+from verifier.evaluation.votes import ballot, has_marked_answer
 from verifier.grading import answers
 from verifier.grading.answer_groups import NO_ANSWER, AnswerGroups
 from verifier.grading.grader_pool import Grader
@@ -64,10 +64,10 @@ def gather_outcomes(
         while batch := list(islice(numbered, 512)):
             kept = _labelled([(order, item) for order, item in batch if item.value is not None], grader, counts)
             counts["without_value"] += sum(item.value is None for _, item in batch)
-            found += answer_groups.extract([_ballot(item) for _, item in kept], [item.opened for _, item in kept])
+            found += answer_groups.extract([ballot(item) for _, item in kept], [item.opened for _, item in kept])
             for order, item in kept:
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
-                entries.append((order, problem, item.value, item.label, _has_marked_answer(item)))
+                entries.append((order, problem, item.value, item.label, has_marked_answer(item)))
                 lengths.append(item.lengths)
                 contents.append(_content_hash(item))
                 counts["truncated"] += item.truncated
@@ -122,16 +122,6 @@ def _content_hash(item: ScoredRollOut) -> int:
         return hash((np.concatenate([prompt, completion]).tobytes(), item.label))
     parts = (x.tobytes() if isinstance(x, np.ndarray) else str(x) for x in (prompt, completion))
     return hash((*parts, item.label))
-
-
-def _has_marked_answer(item: ScoredRollOut) -> bool:
-    return item.gold is not None or marks_answer(item.text or "")
-
-
-def _ballot(item: ScoredRollOut) -> str | None:
-    """The text to read its answer from. A number that an agent merely mentions is no answer."""
-    abstains = not item.finished or item.label == UNFINISHED or (item.is_trace and not _has_marked_answer(item))
-    return None if abstains else item.text
 
 
 def _comparable(errors: list[tuple[int | None, int | None]], counts: Counter[str]) -> list[tuple[int, int]] | None:

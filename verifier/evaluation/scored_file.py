@@ -53,6 +53,8 @@ class ScoredRollOut:
     """Likewise, for each reply of the policy."""
     first_error: int | None
     """As labelled. None if that is not known."""
+    decoded: str | None = None
+    """For token ids, the whole reply as text, which `verifier collect` writes beside them."""
 
     def predicted_error(self, threshold: float) -> int | None:
         """None unless every step has a value."""
@@ -61,6 +63,8 @@ class ScoredRollOut:
 
     @property
     def text(self) -> str | None:
+        if self.decoded is not None:
+            return self.decoded
         if isinstance(self.completion, np.ndarray):
             return (
                 "".join(self.token_texts) if self.token_texts and not (self.truncated or self.after_roll_in) else None
@@ -104,11 +108,11 @@ def read_scored(
 ) -> Iterator[ScoredRollOut]:
     for group, labels in labelled_rows(source, columns, first_error_key):
         with located(group.place):
-            roll_outs = _read_row(group, labels, columns, first_error_key, any_scale)
+            roll_outs = read_row(group, labels, columns, first_error_key, any_scale)
         yield from roll_outs
 
 
-def _read_row(
+def read_row(
     group: Group, labels: Labels, columns: Columns, first_error_key: str | None, any_scale: bool
 ) -> list[ScoredRollOut]:
     place, row, count = group.place, group.row, len(group.transcripts)
@@ -129,9 +133,10 @@ def _read_row(
 
     shown = isinstance(row.get("prompt"), str)  # Collected rows have the text beside the ids.
     after_roll_in = len({len(item.prompt) for item in group.transcripts}) > 1
+    replies = cells("completions") if group.collected_in else [None] * count
     roll_outs = []
-    for item, (label, first_error), value, truncated, values, texts, mask, steps, turns in zip(
-        group.transcripts, labels, *map(cells, _SCORES), strict=True
+    for item, (label, first_error), value, truncated, values, texts, mask, steps, turns, decoded in zip(
+        group.transcripts, labels, *map(cells, _SCORES), replies, strict=True
     ):
         truncated = str(truncated).lower() == "true"
         token_values = None if values is None else _scores(values, "token_values", any_scale)
@@ -158,6 +163,7 @@ def _read_row(
             step_values=_one_for_each("step", steps, len(item.step_ends), any_scale) if columns.steps else None,
             turn_values=_one_for_each("turn", turns, turn_count, any_scale) if turn_count else None,
             first_error=first_error,
+            decoded=decoded,
         )
         roll_outs.append(roll_out)
     return roll_outs

@@ -26,9 +26,9 @@ _NOTES = {
     "truncated": "{:,} roll-outs were truncated before scoring.",
     "without_first_error": "{:,} solutions have no labelled first error and are left out of the F1.",
     "without_step_values": "{:,} solutions have a step with no value and are left out of the F1.",
-    "graded": "{:,} roll-outs had no label, and math-verify graded them against the gold answer.",
+    "graded": "{:,} roll-outs had no label, and were graded against the gold answer.",
     "not_graded": "{:,} roll-outs are left out, as grading them failed or ran out of time.",
-    "answer_failures": "math-verify failed or timed out {:,} times; those answers abstain or are compared as text.",
+    "answer_failures": "Reading answers failed or timed out {:,} times; those abstain or are compared as text.",
 }
 
 

@@ -1,20 +1,29 @@
-"""Whether roll-outs have final answers to vote on. math-verify finds some number in almost any text."""
+"""Whether roll-outs have final answers to vote on. Almost any text has some last number."""
 
 import re
 from math import comb
 
 import numpy as np
 
+from verifier.data.labels import UNFINISHED
+from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.grading.answer_groups import NO_ANSWER
 from verifier.grading.replies import stated_answer
 
-_MARKED = re.compile(r"\\boxed|(?i:\banswer[\s*]*(?:is\b|:))|(?m:^A: )|\A\s*\S+\s*\Z")
+_MARKED = re.compile(r"\\boxed|\\fbox|(?i:\banswer[\s*]*(?:is\b|:))|(?m:^A: )|\A\s*\S+\s*\Z")
 _MOST_PAIRS = 0.8
 
 
-def marks_answer(reply: str) -> bool:
-    """By a box, a tag or words such as "the answer is", or by holding nothing else."""
-    return bool(_MARKED.search(reply)) or stated_answer(reply) is not None
+def has_marked_answer(item: ScoredRollOut) -> bool:
+    """By a box, a tag or words such as "the answer is", or by holding nothing else. A gold answer counts as a mark."""
+    reply = item.text or ""
+    return item.gold is not None or bool(_MARKED.search(reply)) or stated_answer(reply) is not None
+
+
+def ballot(item: ScoredRollOut) -> str | None:
+    """The text to read its answer from. A number that an agent merely mentions is no answer."""
+    abstains = not item.finished or item.label == UNFINISHED or (item.is_trace and not has_marked_answer(item))
+    return None if abstains else item.text
 
 
 def why_no_votes(answers: np.ndarray, marked: np.ndarray, targets: np.ndarray, problems: np.ndarray) -> str | None:

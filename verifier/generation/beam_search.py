@@ -52,7 +52,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             Request(
                 tree.problem.ids + beam.ids,
                 config.beam_width,
-                min(config.block_size, config.max_length - len(tree.problem.ids) - len(beam.ids)),
+                min(config.block_size, config.reply_limit(tree.problem.ids) - len(beam.ids)),
                 (config.seed, tree.problem.number, tree.number, step, i),
             )
             for tree, i, beam in parents
@@ -62,7 +62,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             for block in blocks:
                 tree.generated += len(block.ids)
                 ids = parent.ids + block.ids
-                room = bool(block.ids) and len(tree.problem.ids) + len(ids) < config.max_length
+                room = bool(block.ids) and len(ids) < config.reply_limit(tree.problem.ids)
                 grown.append((tree, Beam(ids, ended=block.ended, open=room and not block.ended)))
 
         candidates: dict[int, list[Beam]] = {id(tree): [] for tree in trees}

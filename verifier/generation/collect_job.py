@@ -53,24 +53,27 @@ class Collector:
             for i, ids in enumerate(cuts)
         ]
         requests = [
-            Request(ids, 1, config.max_length - len(ids), (config.seed, p.number, _ROLL_OUT, i)) for p, i, ids in starts
+            Request(ids, 1, config.reply_limit(p.ids) - len(ids) + len(p.ids), (config.seed, p.number, _ROLL_OUT, i))
+            for p, i, ids in starts
         ]
         roll_outs = [made for (made,) in self.policy.generate(requests)]
-        labels = self.grader.grade(
-            [
-                (self.prompt_format.decode(ids[len(p.ids) :] + made.ids[:-1]) if made.ended else None, p.answer)
-                for (p, _, ids), made in zip(starts, roll_outs, strict=True)
-            ],
-            [problem.opened for problem, _, _ in starts],
-        )
-        results: dict[int, dict[str, list[Any]]] = {
-            p.number: {"roll_in_ids": [], "roll_outs_ids": [], "labels": [], "failures": []} for p in problems
-        }
-        for (problem, _, ids), made, label in zip(starts, roll_outs, labels, strict=True):
+        texts = [
+            self.prompt_format.decode(ids[len(p.ids) :] + (made.ids[:-1] if made.ended else made.ids))
+            for (p, _, ids), made in zip(starts, roll_outs, strict=True)
+        ]
+        replies = [
+            (text if made.ended else None, p.answer)
+            for (p, _, _), made, text in zip(starts, roll_outs, texts, strict=True)
+        ]
+        labels = self.grader.grade(replies, [problem.opened for problem, _, _ in starts])
+        columns = ("completions", "labels", "roll_in_ids", "roll_outs_ids", "failures")
+        results: dict[int, dict[str, list[Any]]] = {p.number: {name: [] for name in columns} for p in problems}
+        for (problem, _, ids), made, text, label in zip(starts, roll_outs, texts, labels, strict=True):
             result = results[problem.number]
             if isinstance(label, Failure):
                 result["failures"].append(label.reason)
             else:
+                result["completions"].append(text)
                 result["roll_in_ids"].append(ids)
                 result["roll_outs_ids"].append(made.ids)
                 result["labels"].append(label if label % 1 else int(label))
@@ -84,7 +87,7 @@ class Collector:
         for turn, policy in enumerate(self.roll_in_policies):
             count = len(range(turn, config.num_roll_ins, len(self.roll_in_policies)))
             requests = [
-                Request(p.ids, count, config.max_length - len(p.ids), (config.seed, p.number, _TRACE, turn))
+                Request(p.ids, count, config.reply_limit(p.ids), (config.seed, p.number, _TRACE, turn))
                 for p in problems
             ]
             for problem, cuts, traces in zip(problems, roll_ins, policy.generate(requests), strict=True):
@@ -159,7 +162,7 @@ def _write(
         for problem in kept:
             result = journal.read(problem.key)
             del result["failures"]
-            yield {"prompt": problem.prompt, "answer": problem.answer, **result, **record}
+            yield {"prompt": problem.prompt, "answer": problem.answer, **problem.options, **result, **record}
 
     write_rows(output, rows)
     counts = f"{labels.total():,} roll-outs of {len(kept):,} problems ({len(problems) - len(kept):,} dropped)"

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from verifier.runtime.errors import UserError, check_at_least
 
@@ -34,11 +34,15 @@ class GenerationConfig:
     chat_template_kwargs: str | None = None
     """The chat template's variables as JSON, such as '{"enable_thinking": false}'. By default the model's."""
     grader: str = "math"
-    """math (math-verify), exact, or module:function, called with the completion and the gold answer."""
+    """math (numbers, choices and words), exact, or module:function, called with the completion and gold answer."""
     grader_timeout: float = 10.0
     """Seconds for one grade."""
     max_length: int = 16384
     """Tokens in a sequence, the prompt included. A roll-out that reaches it is unfinished."""
+    max_new_tokens: int | None = None
+    """Tokens in a reply, as TRL's max_completion_length. A roll-out that reaches it is unfinished too."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of a policy in this process; auto is bf16 where that is faster."""
     temperature: float = 0.6
     """The policy's; 0 is greedy."""
     top_p: float = 0.95
@@ -51,10 +55,14 @@ class GenerationConfig:
     """Seconds to wait for one of the server's answers."""
 
     def __post_init__(self) -> None:
-        check_at_least(self, 1, "max_problems", "max_length", "concurrency")
+        check_at_least(self, 1, "max_problems", "max_length", "max_new_tokens", "concurrency")
         check_at_least(self, 0, "temperature", "seed")
         if not (0 < self.top_p <= 1 and self.grader_timeout > 0 and self.request_timeout > 0):
             raise UserError("--top-p must be above 0 and at most 1, and time-outs above 0")
+
+    def reply_limit(self, prompt: list[int]) -> int:
+        """The most tokens that a reply to this prompt may have."""
+        return min(self.max_length - len(prompt), self.max_new_tokens or self.max_length)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -63,6 +71,7 @@ class GenerationConfig:
         free |= {"policy", "roll_in_policies", "drop_all_failed"}  # A policy counts by its model, not its address.
         free |= {"prompt_suffix", "chat_template", "chat_template_kwargs"}  # These count in the prompt format.
         free |= {"messages_key"}  # It counts in each problem's key.
+        free |= {"precision"}  # It counts in the policy's identity.
         return {name: value for name, value in asdict(self).items() if name not in free}
 
 

@@ -73,8 +73,7 @@ class Searcher:
         ]
         if config.baseline and problems[0].answer is not None:
             requests = [
-                Request(p.ids, config.num_blocks, config.max_length - len(p.ids), (config.seed, p.number))
-                for p in problems
+                Request(p.ids, config.num_blocks, config.reply_limit(p.ids), (config.seed, p.number)) for p in problems
             ]
             samples = [[Beam(made.ids, ended=made.ended) for made in group] for group in self.policy.generate(requests)]
             for problem, result, plain in zip(problems, results, self._grade(problems, samples), strict=True):

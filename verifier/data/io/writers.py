@@ -42,7 +42,7 @@ def write_rows(
         if path.suffix.lower() == ".jsonl":
             # Half a character, which UTF-8 cannot hold, comes out as the JSON escape that it came in as.
             with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(json.dumps(row, ensure_ascii=False, default=_as_text) + "\n" for row in rows())
+                file.writelines(json.dumps(row, ensure_ascii=False, default=as_text) + "\n" for row in rows())
             return
         types = _column_types(rows(), known)
         while unfit := _write_parquet(draft, rows(), types):
@@ -76,7 +76,7 @@ def _write_parquet(path: Path, rows: Iterable[Row], types: dict[str, pa.DataType
                 cells = [row.get(name) for row in batch]
                 if kind == JSON:
                     texts = [
-                        None if cell is None else json.dumps(without_padding(cell), default=_as_text) for cell in cells
+                        None if cell is None else json.dumps(without_padding(cell), default=as_text) for cell in cells
                     ]
                     columns.append(pa.array(texts, JSON))
                     continue
@@ -99,6 +99,6 @@ def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """For what Parquet has and JSON has not: bytes, dates and decimals."""
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

@@ -13,7 +13,7 @@ from verifier.data.rows.dialects.message import message
 from verifier.data.rows.messages import Content, as_content, is_list_of
 from verifier.runtime.errors import UserError
 
-_RENDERED = re.compile(r"<[|\uff5c]|<s>|<bos>|\[INST]|(system|user)\n.*\nassistant\n", re.DOTALL)
+RENDERED = re.compile(r"<[|\uff5c]|<s>|<bos>|\[INST]|(system|user)\n.*\nassistant\n", re.DOTALL)
 
 
 def with_parts(prompt: Content, row: dict[str, Any], layout: Layout) -> Content:
@@ -27,7 +27,7 @@ def with_parts(prompt: Content, row: dict[str, Any], layout: Layout) -> Content:
         if part in (None, "", []) or part != part or _holds(prompt, part):
             continue
         try:
-            if isinstance(prompt, str) and _RENDERED.match(prompt):
+            if isinstance(prompt, str) and RENDERED.match(prompt):
                 raise UserError("the prompt has been through a chat template, and lacks this part")
             prompt = as_content(add(prompt, part))
         except UserError as error:

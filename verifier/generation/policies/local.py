@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
@@ -14,10 +16,14 @@ from verifier.generation.policies.base import Continuation, Request, stop_ids, u
 from verifier.models.io.folders import weights_fingerprint
 from verifier.models.io.storage import check_has_weights, head_of, load_causal_lm
 from verifier.runtime.errors import RunError, UserError
-from verifier.runtime.hardware import has_flash_kernel
+from verifier.runtime.hardware import has_bf16, is_gpu
 
 _SHORTLISTS = (128, 4096)
 """How many of a row's likeliest tokens are searched for its nucleus, before the whole vocabulary is sorted."""
+_BF16_FROM_BYTES = 1 << 26
+"""On a CPU, weights smaller than this fit in its caches, and bf16 gains nothing."""
+_SHRINK_AT = 0.85
+"""The batch drops its finished rows once no more than this fraction is left. Each time, the cache is copied."""
 
 
 class LocalPolicy:
@@ -29,12 +35,16 @@ class LocalPolicy:
         check_has_weights(folder)
         if head_of(folder):
             raise UserError(f"{folder} is a value model, and a policy must be a language model")
-        dtype = torch.bfloat16 if has_flash_kernel(device, torch.bfloat16) else torch.float32
+        dtype = _choose_dtype(folder, config.precision, device)
         self._model = load_causal_lm(folder, dtype).to(device)
         self._stops = stop_ids(self._model.generation_config.eos_token_id, prompt_format.end_of_turn_id)
         # The model's own penalties and cut-offs would change what is sampled, unseen.
         self._model.generation_config = transformers.GenerationConfig(eos_token_id=self._stops or None, pad_token_id=0)
-        self._config, self.identity = config, weights_fingerprint(folder)
+        self._config, self.identity = config, f"{weights_fingerprint(folder)} {dtype}"
+        # From a recurrent layer's state, `generate` goes on wrongly in a padded batch.
+        _, cache = self._continue(torch.zeros(1, 1, dtype=torch.long, device=device), {}, max_new_tokens=1)
+        kinds = {type(layer) for each in cache.values() for layer in getattr(each, "layers", [None])}
+        self._can_resume = bool(kinds) and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
     def generate(self, requests: Sequence[Request]) -> list[list[Continuation]]:
         rows = [(request, seed) for request in requests for seed in request.seeds]
@@ -53,28 +63,59 @@ class LocalPolicy:
         pass
 
     def _generate(self, rows: list[tuple[Request, int]]) -> list[Continuation]:
+        """A prompt that rows share is read once, and a row that has ended leaves the batch."""
         device, width = self._model.device, max(len(request.ids) for request, _ in rows)
         ids = torch.tensor([[-1] * (width - len(request.ids)) + request.ids for request, _ in rows], device=device)
         limits = torch.tensor([request.max_tokens for request, _ in rows], device=device)
-        longest = int(limits.max())
+        longest, stops = int(limits.max()), torch.tensor(self._stops, device=device, dtype=torch.long)
         draws = torch.from_numpy(np.stack([np.random.default_rng(seed).random(longest) for _, seed in rows])).to(device)
+        active = torch.arange(len(rows), device=device)
 
         def choose(so_far: Tensor, logits: Tensor) -> Tensor:
-            tokens = sample(logits, draws[:, so_far.shape[1] - width], self._config.temperature, self._config.top_p)
+            step = so_far.shape[1] - width
+            tokens = sample(logits, draws[active, step], self._config.temperature, self._config.top_p)
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
-        output = self._model.generate(
-            ids.clamp_min(0),
-            attention_mask=(ids >= 0).long(),
-            max_new_tokens=longest,
-            do_sample=False,
-            logits_processor=[choose],
-            stopping_criteria=[lambda so_far, *_, **__: so_far.shape[1] - width >= limits],
-        )
-        return [
-            until_stop(tokens[: request.max_tokens], self._stops)
-            for (request, _), tokens in zip(rows, output[:, width:].tolist(), strict=True)
-        ]
+        def have_ended(so_far: Tensor) -> Tensor:
+            return torch.isin(so_far[:, width:], stops).any(1) | (so_far.shape[1] - width >= limits[active])
+
+        def should_pause(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            ended = have_ended(so_far)
+            return ended | ((~ended).float().mean() <= _SHRINK_AT) if self._can_resume else ended
+
+        cache: dict[str, Any] = {}
+        prompts, copies = ids[:, :-1].unique(dim=0, return_inverse=True) if width > 1 else (ids, active)
+        if self._can_resume and len(prompts) < len(rows) and (prompts[:, -1] >= 0).all():
+            cache = _select_rows(self._continue(prompts, {}, max_new_tokens=1)[1], copies)
+        made: dict[int, list[int]] = {}
+        while len(active):
+            room = longest + width - ids.shape[1]
+            ids, cache = self._continue(
+                ids, cache, max_new_tokens=room, logits_processor=[choose], stopping_criteria=[should_pause]
+            )
+            ended = have_ended(ids)
+            made.update(zip(active[ended].tolist(), ids[ended, width:].tolist(), strict=True))
+            ids, active, cache = ids[~ended], active[~ended], _select_rows(cache, (~ended).nonzero()[:, 0])
+        return [until_stop(made[i][: request.max_tokens], self._stops) for i, (request, _) in enumerate(rows)]
+
+    def _continue(self, ids: Tensor, cache: dict[str, Any], **options: Any) -> tuple[Tensor, dict[str, Any]]:
+        """`ids` are padded on the left with -1. The cache covers all but the last, under transformers' name for it."""
+        options |= {"attention_mask": (ids >= 0).long(), "do_sample": False, "return_dict_in_generate": True}
+        output = dict(self._model.generate(ids.clamp_min(0), **options, **cache))
+        return torch.cat([ids, output.pop("sequences")[:, ids.shape[1] :]], 1), output
+
+
+def _select_rows(cache: dict[str, Any], rows: Tensor) -> dict[str, Any]:
+    for layers in cache.values() if len(rows) else ():
+        layers.reorder_cache(rows)
+    return cache
+
+
+def _choose_dtype(folder: Path, precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        is_large = sum(file.stat().st_size for file in folder.glob("*.safetensors")) >= _BF16_FROM_BYTES
+        precision = "bf16" if has_bf16(device) and (is_gpu(device) or is_large) else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def sample(logits: Tensor, draws: Tensor, temperature: float, top_p: float) -> Tensor:

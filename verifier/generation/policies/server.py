@@ -141,7 +141,7 @@ class ServerPolicy:
 
     def __init__(self, server: Server, prompt_format: PromptFormat, config: GenerationConfig) -> None:
         self._server, self._format, self._config, self.identity = server, prompt_format, config, server.model
-        if (context := self._context()) and context < config.max_length:
+        if (context := self._context()) and context < (config.max_new_tokens or config.max_length):
             raise self._short_context(context)
         eos = _configured_eos(config.tokenizer_path or server.model)
         self._stops = stop_ids(
