@@ -4,7 +4,6 @@ The ideas that did not earn a flag are objectives: one here, and one in lambda_r
 """
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +64,8 @@ class Entrant:
     def step(self, allowed: float) -> None:
         """The learning rate follows the usual schedule, over the time in place of the steps."""
         began = time.process_time()
-        rate = learning_rate(1 + int(self.seconds / allowed * self._config.num_steps), self._config)
-        self.trainer.config, self.steps = replace(self._config, max_lr=rate, disable_lr_schedule=True), self.steps + 1
+        rate = learning_rate(1 + int(self.seconds / allowed * self._config.optimizer.num_steps), self._config)
+        self.trainer.config, self.steps = self._config.changed(max_lr=rate, disable_lr_schedule=True), self.steps + 1
         self.trainer.update(self._collator.batch(self._sampler.batch(self.steps)), time.perf_counter())
         self.seconds += time.process_time() - began
 

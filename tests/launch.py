@@ -121,4 +121,5 @@ def column(run, name):
 
 
 def weights(checkpoint):
-    return load_file(checkpoint / "model.safetensors")
+    """Without the empty tensors that guard against stock loaders."""
+    return {name: x for name, x in load_file(checkpoint / "model.safetensors").items() if x.numel()}

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
@@ -28,10 +27,10 @@ def test_trains_help_has_each_flag_once_and_those_of_a_first_run_on_top(capsys):
     with pytest.raises(SystemExit, match="0"):
         train.main(["--help"])
     shown = capsys.readouterr().out
-    flags = re.findall(r"^  --([\w-]+)", shown, re.M)
-    assert sorted(flags) == sorted(field.name.replace("_", "-") for field in fields(TrainConfig))
-    assert flags[:2] == ["model-path", "data-path"]
-    assert "--precision {auto,fp32,bf16}  (default: auto)\n      What matrix products run in" in shown
+    flags = re.findall(r"^.{2}--(\w[\w-]+)", shown, re.M)
+    assert sorted(flags) == sorted(name.replace("_", "-") for name in TrainConfig().flat if name != "given")
+    assert {"model-path", "data-path"} < set(flags[:4])
+    assert "--precision {auto,fp32,bf16}" in shown and "What matrix products run in" in shown
 
 
 def test_an_unknown_command_lists_the_real_ones(monkeypatch, capsys):

@@ -44,6 +44,8 @@ def defaults(name, monkeypatch):
     module, schemas = importlib.import_module(f"verifier.{name}"), []
     monkeypatch.setattr(module, "run_command", lambda _, schema, *rest: schemas.append(schema))
     module.main([])
+    if name == "train":
+        return {flag: repr(default) for flag, default in schemas[0]().flat.items()}
     fields = dataclasses.fields(schemas[0])
     return {f.name: "required" if f.default is dataclasses.MISSING else repr(f.default) for f in fields}
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import yaml
 
 from tests import makers
-from tests.launch import command
+from tests.launch import column, command
 from verifier import Trainer
 
 RECIPE = Path(__file__).parents[1] / "recipes/gsm8k"
@@ -36,19 +36,17 @@ def test_its_loss_is_the_outcome_at_every_token_plus_the_pair_at_the_last(value_
     assert found["train/loss"] == pytest.approx(np.mean(outcome) - F.logsigmoid(correct - failed).item(), rel=1e-5)
 
 
-def test_validating_its_loss_is_refused_before_any_step(lm, tmp_path, capsys):
-    data = solutions(tmp_path / "train.jsonl", range(40))
-    with pytest.raises(SystemExit):
-        command("train", model_path=lm, data_path=data, output_dir=tmp_path / "run", objective=LOSS, num_steps=2)
-    assert "last token only: pass --eval-every 0" in capsys.readouterr().err
-    assert not list(tmp_path.glob("run/[!.]*"))
+def test_its_loss_is_validated_on_balanced_batches_by_default(lm, tmp_path):
+    data, run = solutions(tmp_path / "train.jsonl", range(10)), tmp_path / "run"
+    command("train", model_path=lm, data_path=data, output_dir=run, objective=LOSS, num_steps=1)
+    assert len(column(run, "val/loss")) == 2 and json.loads((run / "config.json").read_text())["balance_labels"]
 
 
 @pytest.mark.parametrize(
     ("flags", "warned"),
     [
-        ({"objective": LOSS}, True),
-        ({"objective": LOSS, "balance_labels": True}, False),
+        ({"objective": LOSS, "balance_labels": False}, True),
+        ({"objective": LOSS}, False),
         ({"train_bt_model": True}, False),
     ],
 )

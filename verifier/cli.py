@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from verifier.runtime.console import log, printable, start_logging
 from verifier.runtime.errors import RunError, UserError
-from verifier.runtime.grouped_help import grouped_help
 
 Config = TypeVar("Config")
 
@@ -45,21 +44,19 @@ def run_command(
     schema: type[Config],
     work: Callable[[Config], object],
     args: list[str] | None,
-    help_groups: dict[str, str] | None = None,
+    expand: Callable[[list[str]], list[str]] = list,
 ) -> None:
-    """Parse `args` into `schema` and hand the result to `work`. A schema's `expand` may rewrite them first."""
+    """Parse `args` into `schema` and hand the result to `work`. `expand` may rewrite them first."""
     import tyro
 
     _stop_with_torchrun()
     first_rank = os.environ.get("RANK", "0") == "0"
     args = sys.argv[1:] if args is None else args
-    if help_groups and {"-h", "--help"}.intersection(args):
-        if first_rank:
-            sys.stdout.write(grouped_help(f"verifier {name}", schema, help_groups))
-        sys.exit(0)
     try:
-        args = getattr(schema, "expand", list)(args)
-        config = tyro.cli(schema, args=args, prog=f"verifier {name}", console_outputs=first_rank)
+        args = expand(args)
+        config = tyro.cli(
+            schema, args=args, prog=f"verifier {name}", console_outputs=first_rank, config=(tyro.conf.OmitArgPrefixes,)
+        )
         start_logging(first_rank, debug=getattr(config, "debug", False))
         _warn_of_repeats(args)
         work(config)

@@ -13,7 +13,8 @@ max-lr: 2.0e-4
 keep-layers: 24
 freeze-layers: 21
 
-# This loss cannot be validated, so no problem is held out, and the last checkpoint is the result.
-eval-every: 0
+# Validation is slow on a CPU, so it runs only before the first step and after the last.
+eval-size: 64
+eval-every: 480
 save-every: 100
 max-keep-ckpts: 2

@@ -73,7 +73,7 @@ def _load(folder: Path, rank: int, port: int, before: Any) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     model, data = str(folder / "model"), str(folder / "data.jsonl")
-    config = TrainConfig(
+    config = TrainConfig.of(
         model_path=model, data_path=data, output_dir=str(folder / "run"), sharding="fsdp", eval_every=0
     )
     with join_ranks() as ranks:

@@ -19,7 +19,7 @@ from verifier.runtime.ranks import join_ranks
 from verifier.training.config import TrainConfig, TrainerConfig
 from verifier.training.planning.cost import plan_job
 from verifier.training.run.setup import read_inputs
-from verifier.training.step.collate import Batch, collate
+from verifier.training.step.collate import StepBatch, collate
 from verifier.training.step.model_setup import load_trainable
 from verifier.training.trainer import Trainer
 
@@ -38,11 +38,11 @@ def simulate_longest(scratch: Path) -> None:
     rows = []
     for model, layout in LAYOUTS:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            config = TrainConfig(**write_job(Path(folder), model, 1024, **layout))
+            config = TrainConfig.of(**write_job(Path(folder), model, 1024, **layout))
             length = plan_job(read_inputs(config, Path(config.model_path))).longest_that_fits
             peaks = [tracked_peak(write_job(Path(folder), model, length, turns=n, **layout)) / 2**30 for n in (1, 100)]
-        name = f"{model}, LoRA" if config.lora_rank else model
-        rows.append([name, config.dry_run_ranks, config.context_parallel, length, *peaks])
+        name = f"{model}, LoRA" if config.model.lora_rank else model
+        rows.append([name, config.planning.dry_run_ranks, config.scale.context_parallel, length, *peaks])
     show_table("simulated GPUs of 80 GiB", ["", "GPUs", "N", "longest", "tracked GiB", "with 100 turns"], rows)
 
 
@@ -64,12 +64,12 @@ def _one_pass(rank: int, backbone: Path, length: int, port: int, found: torch.Te
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(len(found)), RANK=str(rank))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
-    config = TrainerConfig(max_length=length, activation_gib=0, precision="fp32", context_parallel=len(found))
+    config = TrainerConfig.of(max_length=length, activation_gib=0, precision="fp32", context_parallel=len(found))
     with join_ranks() as ranks:
         trainer = Trainer(load_trainable(backbone, config), None, Outcome(), config, ranks)
         example = Example.of(np.arange(length) % 1000, 100, label=1)
         micro = collate([example], np.arange(1), trainer.objectives, ranks.device, share=True)
         tracker = PeakTracker()
         with tracker:
-            trainer.accumulate(1, Batch([micro], 1))
+            trainer.accumulate(1, StepBatch([micro], 1))
         found[rank] = tracker.peak

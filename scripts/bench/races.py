@@ -2,7 +2,7 @@
 
 import gc
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def race_training(
     title: str, folder: Path, data: RollOuts, batch_size: int, group_size: int, track: Track, alone_only: bool = False
 ) -> None:
     """`alone_only` is for recurrent layers, which the padding-free baseline would run across roll-outs."""
-    config = TrainerConfig(
+    config = TrainerConfig.of(
         num_labels=3,
         p_dropout=0,
         max_lr=0,  # The optimiser does all its work, and every contender has the same weights.
@@ -69,8 +69,8 @@ def race_training(
     for compiled in (False, True) if track.with_defaults else ():
         gc.collect()
         gpu_api().empty_cache()  # The defaults go by what is free.
-        own = replace(
-            config, gradient_checkpointing=True, activation_gib=None, micro_batch_tokens=None, compile=compiled
+        own = config.changed(
+            gradient_checkpointing=True, activation_gib=None, micro_batch_tokens=None, compile=compiled
         )
         _time_steps(*start(own), batches, track)
 
@@ -118,7 +118,7 @@ def _race_steps(
 def _time_steps(trainer: Trainer, step: Contender, batches: list[list[RollOut]], track: Track) -> None:
     warm_up = timed(partial(step, 0), track.device)[1]
     title = f"With the trainer's own memory settings ({trainer.memory.budget.tokens:,} tokens a pass)"
-    title += f" and --compile ({warm_up:.0f} s)" if trainer.config.compile else ""
+    title += f" and --compile ({warm_up:.0f} s)" if trainer.config.scale.compile else ""
     seconds = race(title, {"prefix tree": step}, track.rounds, track.device, track.tolerance)
     _report_rate(trainer.model, batches[1:], seconds, track.device)
 
@@ -147,7 +147,7 @@ def race_scoring(title: str, folder: Path, data: RollOuts, batch_size: int, grou
 
 def _batches(data: RollOuts, batch_size: int, group_size: int, rounds: int) -> list[list[RollOut]]:
     """One roll-out to warm up on, then the trainer's own batches."""
-    sampler = Sampler(data.index["problem"][data.selected], batch_size, group_size, TrainerConfig.seed)
+    sampler = Sampler(data.index["problem"][data.selected], batch_size, group_size, TrainerConfig().seed)
     chosen = [data.selected[:1], *(data.selected[sampler.batch(step)] for step in range(1, rounds + 1))]
     starts, labels = data.index["start"], data.index["label"]
     return [[RollOut(data.example(i).ids, int(starts[i]), int(labels[i])) for i in batch] for batch in chosen]

@@ -83,9 +83,9 @@ def tracked_peak(flags: dict[str, Any]) -> int:
 
     DDP does not take fake tensors, so several GPUs need FSDP.
     """
-    inputs = read_inputs(TrainConfig(**flags, precision="bf16"), Path(flags["model_path"]))
+    inputs = read_inputs(TrainConfig.of(**flags, precision="bf16"), Path(flags["model_path"]))
     config, fake = inputs.config, FakeTensorMode(allow_non_fake_inputs=True)
-    hardware = Hardware(config.dry_run_ranks, flags["dry_run_gpu_gib"] * 2**30, flash=True)
+    hardware = Hardware(config.planning.dry_run_ranks, flags["dry_run_gpu_gib"] * 2**30, flash=True)
     with (
         _fake_ranks(hardware.ranks) as ranks,
         patch.object(Hardware, "of", lambda *_: hardware),
@@ -106,14 +106,14 @@ def tracked_peak(flags: dict[str, Any]) -> int:
             trainer.optimizer.resume_tensors()  # makes the moments
             trainer.accumulate(1, batch)
             trainer.optimizer.clip()
-            trainer.optimizer.update(config.max_lr)
+            trainer.optimizer.update(config.optimizer.max_lr)
     return tracker.peak
 
 
 def _new_model(config: TrainConfig) -> ValueModel:
     shape = AutoConfig.from_pretrained(config.model_path, attn_implementation=dispatch.TREE_ATTENTION)
-    model = ValueModel(AutoModel.from_config(shape), Backbone.of(shape, config.max_length), new_head(config))
-    if config.lm_loss_weight and not shape.tie_word_embeddings:
+    model = ValueModel(AutoModel.from_config(shape), Backbone.of(shape, config.text.max_length), new_head(config))
+    if config.loss.lm_loss_weight and not shape.tie_word_embeddings:
         model.lm_head = torch.nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
     choose_trained(model, config)
     return model

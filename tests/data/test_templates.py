@@ -25,6 +25,7 @@ from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import load_engine
 from verifier.runtime.errors import UserError
 from verifier.training.config import TrainConfig
+from verifier.training.config_file import with_config_file
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 IMAGES_ONLY = ("idefics", "llava", "smolvlm")  # These read a content only as a list of parts.
@@ -240,6 +241,6 @@ def test_the_settings_reach_a_checkpoint_its_scorer_and_collects_problems(tmp_pa
     assert prompt_format.decode(read_problems(config, prompt_format, False)[0].ids).startswith("wryweather<s><user>q!<")
 
     (tmp_path / "run.yaml").write_text("chat_template_kwargs: {enable_thinking: false}")
-    assert '--chat-template-kwargs={"enable_thinking": false}' in TrainConfig.expand(
-        ["--config", f"{tmp_path}/run.yaml"]
+    assert '--chat-template-kwargs={"enable_thinking": false}' in with_config_file(
+        ["--config", f"{tmp_path}/run.yaml"], TrainConfig().flat
     )

@@ -43,7 +43,7 @@ def gradients(model):
 
 def make_trainer(folder, ranks, budget=Budget(1000), **settings):  # noqa: B008
     sizes = {"micro_batch_tokens": budget.tokens, "micro_batch_size": budget.roll_outs}
-    config = TrainerConfig(**{"p_dropout": 0, "max_length": 2048} | sizes | settings)
+    config = TrainerConfig.of(**{"p_dropout": 0, "max_length": 2048} | sizes | settings)
     objective = choose_objective(config, folder)
     config = fill_defaults(config, folder, objective)
     return Trainer(load_trainable(folder, config), None, objective, config, ranks)

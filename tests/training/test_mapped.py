@@ -35,7 +35,7 @@ def save_lm(folder, dtype, family="qwen2"):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_no_weight_is_copied_before_it_is_sharded(tmp_path, dtype):
-    config = TrainerConfig(max_length=64, lm_loss_weight=0.1, lora_rank=2, use_dora=True)
+    config = TrainerConfig.of(max_length=64, lm_loss_weight=0.1, lora_rank=2, use_dora=True)
     model = load_trainable(save_lm(tmp_path, dtype), config, mapped=True)
     maps = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
     spans = [range(*(int(end, 16) for end in span.split("-"))) for span in maps]
@@ -54,7 +54,7 @@ def test_mapped_weights_are_checked_too(tmp_path):
 def compare_loads(cases, data):
     with join_ranks() as ranks:
         for folder, settings in cases:
-            config, results = TrainerConfig(max_length=256, sharding="fsdp", **settings), []
+            config, results = TrainerConfig.of(max_length=256, sharding="fsdp", **settings), []
             for mapped in (False, True):
                 trainer = Trainer(load_trainable(folder, config, mapped), None, Outcome(), config, ranks)
                 assert trainer.model.backbone.shares

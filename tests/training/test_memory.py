@@ -80,7 +80,7 @@ def test_kept_attention_runs_once_and_changes_no_gradient(tmp_path, monkeypatch,
 
 def test_weights_that_outgrow_free_memory_are_refused_unless_the_user_sets_the_allowance(lm):
     model, full = load_model(lm, Head(3)), Hardware(1, 1000, True)
-    check_weights_fit(estimate_memory(model, TrainConfig(activation_gib=0), full), full)
+    check_weights_fit(estimate_memory(model, TrainConfig.of(activation_gib=0), full), full)
     with pytest.raises(UserError, match="more than is free"):
         check_weights_fit(estimate_memory(model, TrainConfig(), full), full)
 
@@ -102,7 +102,7 @@ def test_attention_is_kept_before_whole_layers_are(lm):
 def test_a_gpu_sets_memory_aside_for_the_next_token_loss(lm, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1 << 30, 1 << 30))
     model, ranks = load_model(lm, Head(3)), Hardware.of(Ranks(0, 1, torch.device("cuda", 0)), torch.float32)
-    plain, with_loss = (estimate_memory(model, TrainConfig(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
+    plain, with_loss = (estimate_memory(model, TrainConfig.of(lm_loss_weight=w), ranks).allowance for w in (0, 0.1))
     assert plain - with_loss > 4 * CHUNK * model.config.vocab_size  # one chunk's logits
 
 
@@ -161,6 +161,6 @@ def test_every_family_runs_its_leanest_plan(tmp_path, long_row, family):
 def test_a_pass_is_lean_only_where_memory_is_short(lm):
     model = load_model(lm, Head(3))
     model.compute_dtype = torch.bfloat16
-    memory = estimate_memory(model, TrainConfig(activation_gib=0), Hardware(1, 1 << 30, True))
+    memory = estimate_memory(model, TrainConfig.of(activation_gib=0), Hardware(1, 1 << 30, True))
     plans = [memory.plan(Load(tokens, tokens, tokens))[2:] for tokens in range(1000, 10**6, 1000)]
     assert list(dict.fromkeys(plans)) == [(False, False), (True, False), (True, True)]

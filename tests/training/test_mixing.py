@@ -41,7 +41,7 @@ def mixed(settings, tmp_path):
 
 def inputs_of(settings, **changes):
     settings = {name: str(x) if name.endswith(("path", "dir")) else x for name, x in (settings | changes).items()}
-    return read_inputs(TrainConfig(**settings), Path(settings["model_path"]))
+    return read_inputs(TrainConfig.of(**settings), Path(settings["model_path"]))
 
 
 @pytest.mark.parametrize(("ranks", "pairs"), [(1, False), (2, False), (1, True)])

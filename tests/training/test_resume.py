@@ -250,7 +250,8 @@ def test_a_full_disk_is_named_and_the_checkpoint_before_resumes(train, refused, 
 
 def test_an_evaluation_that_dies_comes_after_the_save_and_is_made_up_for(train, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Trainer, "validate", lambda *_: 1 / 0)
+        validate = Trainer.validate
+        patch.setattr(Trainer, "validate", lambda self, data: 1 / 0 if self.steps_taken else validate(self, data))
         train()
     assert saved_steps(tmp_path / "run") == [2]
     assert_same_run(train(), train(output_dir=tmp_path / "unbroken"))
@@ -273,7 +274,7 @@ def test_other_data_labels_or_model_are_refused_by_name(train, refused, tokens_f
     assert "held out" in refused(eval_every=0)
     assert "the model differs (--model-path" in refused(model_path=makers.save_lm(tmp_path / "lm", seed=1))
     rows = makers.read_jsonl(data)
-    makers.write_jsonl(data, [row | {"labels": [1] * len(row["labels"])} for row in rows])
+    makers.write_jsonl(data, [row | {"labels": row["labels"][::-1]} for row in rows])
     assert "training data differs (its tokens or labels have changed)" in refused(data_path=data)
     assert (tmp_path / "run" / "config.json").read_text() == before
     assert saved_steps(train(data_path=tokens_file)) == [2, 4, 6]  # The same data in another place is fine.
@@ -331,13 +332,13 @@ def test_non_finite_weights_are_not_saved(refused, tmp_path):
 
 def test_pruning_keeps_the_newest_and_the_best(train, monkeypatch):
     monkeypatch.setattr(Trainer, "validate", lambda self, data: {"val/loss": abs(self.steps_taken - 2)})
-    run = train(num_steps=8, save_every=1, eval_every=1, max_keep_ckpts=3)
+    run = train(num_steps=8, save_every=1, eval_every=1, max_keep_ckpts=3, best_by="loss")
     assert saved_steps(run) == [2, 6, 7, 8]
     assert sorted(path.parent.name for path in run.glob("*/optimizer")) == ["model_7", "model_8"]
     assert find_model(run) == run / "model_2"
 
 
-@pytest.mark.parametrize(("best_by", "step"), [("val/auroc_within", 4), ("brier", 1), (None, 5)])
+@pytest.mark.parametrize(("best_by", "step"), [("val/auroc_within", 4), ("brier", 1), ("loss", 5), (None, 4)])
 def test_best_by_decides_which_checkpoint_is_kept_and_stands_for_the_run(train, monkeypatch, best_by, step):
     def metrics(self, data):
         step = self.steps_taken
@@ -400,7 +401,7 @@ def test_training_goes_on_behind_a_save_if_memory_allows_and_the_save_is_of_its_
 
     def slowly(run, state, *rest):
         if state.step == 2 and room:
-            wait_until(lambda: steps_logged(run) == 3, timeout=30)
+            wait_until(lambda: steps_logged(run) == 4, timeout=30)
         save(run, state, *rest)
         seen.append(steps_logged(run))
 
@@ -409,7 +410,7 @@ def test_training_goes_on_behind_a_save_if_memory_allows_and_the_save_is_of_its_
     monkeypatch.setattr(saver, "available_bytes", lambda: room)
     monkeypatch.setattr(shards, "PIECE_BYTES", 20_000)
     run = train()
-    assert seen[0] == (3 if room else 1) and len(list(run.glob("model_6/optimizer/*"))) > 3
+    assert seen[0] == (4 if room else 2) and len(list(run.glob("model_6/optimizer/*"))) > 3
     assert makers.relative_error(weights(run / "model_2"), weights(unbroken / "model_2")) == 0
     assert (run / "model_2/validation.json").read_text() == (unbroken / "model_2/validation.json").read_text()
     shutil.rmtree(run / "model_6")

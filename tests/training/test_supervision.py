@@ -17,6 +17,8 @@ from verifier.data.batching.load_balance import Budget
 from verifier.objectives import Pairwise
 from verifier.runtime.errors import UserError
 from verifier.runtime.ranks import join_ranks
+from verifier.training.config import TrainConfig
+from verifier.training.run.setup import read_inputs
 
 RNG = np.random.default_rng(0)
 MASKED = [
@@ -118,17 +120,19 @@ def test_train_says_how_it_read_a_list_of_completions(train, tmp_path, capsys, s
     data = makers.write_jsonl(tmp_path / "d.jsonl", STEPS)
     run = train(data_path=data, validation_data_path=data, steps=steps, num_steps=1)
     assert len(re.findall(said, capsys.readouterr().out)) == 1
-    assert column(run, "val/n_rollouts") == [3 if steps else 6]
+    assert column(run, "val/n_rollouts") == [3 if steps else 6] * 2
 
 
-def test_a_given_pair_is_never_paired_with_another_row(tmp_path, refused):
+def test_a_given_pair_is_never_paired_with_another_row(tmp_path, refused, lm):
     data = load(path := makers.write_jsonl(tmp_path / "d.jsonl", PAIRS))
     sampler = Pairwise().sampler(data.sampler_index, 6, 4, seed=0)
     for step in range(1, 9):
         drawn = [[data.example(i).ids.tolist() for i in pair] for pair in sampler.batch(step)]
         wanted = [[ids_of(row["prompt"], row[side] + "<end>") for side in ("chosen", "rejected")] for row in PAIRS]
         assert sorted(drawn) == sorted(wanted)
-    assert "pass --train-bt-model" in refused(data_path=path)
+    assert "use --train-bt-model" in refused(data_path=path, train_bt_model=False)
+    chosen = read_inputs(TrainConfig.of(data_path=str(path)), lm)
+    assert (type(chosen.objective).__name__, chosen.config.model.num_labels) == ("Pairwise", 1)
 
 
 def test_whole_chats_give_the_rows_of_their_prompts_and_replies(tmp_path):

@@ -22,7 +22,7 @@ def test_tensorboard_shows_each_step_once_after_steps_are_taken_again(train):
     (train(track=True) / "model_6" / "manifest.json").unlink()
     run = train(track=True, max_lr=0.1, logger_tags=("a", "b"))
     events = EventAccumulator(str(run / "tensorboard")).Reload()
-    assert [event.step for event in events.Scalars("train/loss")] == column(run, "step")
+    assert [event.step for event in events.Scalars("train/loss")] == column(run, "step")[1:]
     assert [event.value for event in events.Scalars("val/loss")] == pytest.approx(column(run, "val/loss"))
     assert b"logger_tags: ['a', 'b']" in events.Tensors("config/text_summary")[-1].tensor_proto.string_val[0]
 
@@ -54,7 +54,7 @@ def test_neptune_gets_config_tags_and_metrics_and_forks_on_resume(train, monkeyp
 
 @pytest.mark.parametrize("fault", [lambda *_: 1 / 0, lambda *_: threading.Event().wait(30)], ids=["raises", "hangs"])
 def test_a_tracker_that_fails_costs_one_warning(train, monkeypatch, capsys, fault):
-    monkeypatch.setitem(trackers.CLIENTS, "tensorboard", lambda _: trackers.Client(fault, lambda: None))
+    monkeypatch.setitem(trackers.BACKENDS, "tensorboard", lambda _: trackers.Backend(fault, lambda: None))
     monkeypatch.setattr(trackers, "CLOSE_TIMEOUT", 0.2)
     assert column(train(track=True), "step")[-1] == 6
     assert capsys.readouterr().out.count("warning: tensorboard") == 1
@@ -142,6 +142,7 @@ def test_a_hub_that_hangs_holds_up_nothing(train, hub, capsys, monkeypatch):
     assert "gave up waiting" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_papers_command_line_runs_as_typed(lm, hub, tmp_path, monkeypatch):
     from verifier.train import main
 

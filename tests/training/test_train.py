@@ -26,10 +26,10 @@ def test_torchrun_trains_on_text_evaluates_and_saves(settings, tmp_path):
 
     run = settings["output_dir"]
     assert sorted(p.name for p in run.glob("[!.]*")) == ["config.json", "metrics.jsonl", "model_20", "model_25"]
-    assert column(run, "step") == list(range(1, 26))
+    assert column(run, "step") == list(range(26))
     assert column(run, "train/loss")[-1] < 0.7 * column(run, "train/loss")[0]
-    assert column(run, "val/auroc_within") == [1.0, 1.0]
-    assert column(run, "val/n_rollouts") == [21, 21]
+    assert column(run, "val/auroc_within")[1:] == [1.0, 1.0]
+    assert column(run, "val/n_rollouts") == [21, 21, 21]
     assert output.count("step 25/25") == output.count("step 1/25") == 1
     assert output.count("ETA") < 10
     assert all(word in output for word in ("loss", "lr", "norm", "ETA", "tok/s", "tree saved", "AUROC"))
@@ -91,14 +91,14 @@ def test_validation_figures_are_those_of_each_roll_out_scored_alone(train, tmp_p
         "val/auroc_last": roc_auc_score(correct, last),
         "val/auroc_within": np.mean([roc_auc_score(correct[own], last[own]) for own in mixed]),
     }
-    assert {name: column(run, name)[0] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert {name: column(run, name)[-1] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_validation_split_is_used_and_nothing_is_held_out(train, tmp_path, capsys):
     splits = {"train": makers.token_rows(1, 9), "validation": makers.token_rows(2, 3)}
     datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()}).save_to_disk(tmp_path / "d")
     run = train(data_path=tmp_path / "d", num_steps=1)
-    assert column(run, "val/n_rollouts") == [len(makers.triples(splits["validation"]))]
+    assert column(run, "val/n_rollouts") == [len(makers.triples(splits["validation"]))] * 2
     assert "of 9 problems" in capsys.readouterr().out
 
 
@@ -156,7 +156,7 @@ def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled
 
 @pytest.mark.parametrize(("steps", "peak_at"), [(1, 1), (60, 3), (100, 5)])
 def test_the_rate_reaches_its_peak_and_decays_to_its_floor(steps, peak_at):
-    rates = [learning_rate(step, TrainConfig(num_steps=steps, max_lr=1.0)) for step in range(1, steps + 1)]
+    rates = [learning_rate(step, TrainConfig.of(num_steps=steps, max_lr=1.0)) for step in range(1, steps + 1)]
     assert rates[:peak_at] == pytest.approx([(i + 1) / peak_at for i in range(peak_at)])
     assert rates[peak_at - 1 :] == sorted(rates[peak_at - 1 :], reverse=True)
     assert rates[-1] == pytest.approx(0.1 if steps > 1 else 1.0)

@@ -61,7 +61,7 @@ def test_the_command_is_the_same_trainer(train, lm, tmp_path):
     trainer = Trainer.from_pretrained(lm, max_lr=1e-3, **options)
     found, expected = (
         [trainer.step(*TEXT) for _ in range(2)][1] | trainer.evaluate(*TEXT),
-        makers.read_jsonl(run / "metrics.jsonl")[1],
+        makers.read_jsonl(run / "metrics.jsonl")[2],
     )
     assert found.keys() == expected.keys()
     assert all(found[name] == pytest.approx(expected[name], rel=1e-4) for name in found if "perf" not in name)
@@ -155,7 +155,7 @@ def test_a_loss_on_pairs_is_what_validation_reports(value_model):
 
     yes, no, um, right, wrong = Scorer.from_pretrained(value_model).score(*TEXT[:2])
     found = Trainer.from_pretrained(value_model, objective=Margin).evaluate(*TEXT)["val/loss"]
-    assert found == pytest.approx(((no + um) / 2 - yes + wrong - right) / 2, abs=1e-6)
+    assert found == pytest.approx((no - yes + um - yes + wrong - right) / 3, abs=1e-6)
 
 
 def test_a_loss_that_would_depend_on_the_packing_is_refused(lm):

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Annotated, Any
 
 from verifier.runtime.errors import UserError
+from verifier.runtime.flags import OnResume
 
 Layout = Mapping[str, str]
 """The column of each role. The roll-outs are in `completion`, `messages`, `chosen` and `rejected`, or `a` and `b`."""
@@ -54,6 +55,8 @@ _SIDE = re.compile(r"(response|answer|output|completion|conversation|reply)_?([a
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
+    """Which column holds what."""
+
     prompt_key: str | None = None
     """The column of prompts. By default `roll_in_ids` or `prompt`."""
     completion_key: str | None = None
@@ -66,7 +69,7 @@ class Columns:
     """A list of texts is the steps of one solution, and not several roll-outs. A list of labels has one for each."""
     finished_key: str | None = None
     """The column that says if a reply ended or was cut off. By default `finished` or `finish_reason`."""
-    problem_key: str | None = None
+    problem_key: Annotated[str | None, OnResume.FIXED] = None
     """A column that is equal for the rows of one problem. By default a task's id, or else the prompt."""
     messages_key: str | None = None
     """The column that holds a whole chat, in any dialect. By default `messages`, if there are no completions."""

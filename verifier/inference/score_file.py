@@ -224,7 +224,7 @@ def score_file(
     ]
     log.info("Scoring %s", source.name)
     with open_journal(output.path, identity, ranks) as journal:
-        total = ranks.together(lambda: job.check(journal))[0]
+        total = ranks.run_on_all(lambda: job.check(journal))[0]
         job.work(journal, total)
         ranks.wait_for_all()
         ranks.on_first(lambda: job.write(journal, output, plan, stamp))

@@ -45,7 +45,7 @@ def choose_path(module: Any, backbone: Backbone) -> Backbone:
     if not backbone.shares:
         return backbone
 
-    own_attention, seen = module.config._attn_implementation, dict[int, Attention]()
+    stock_attention, seen = module.config._attn_implementation, dict[int, Attention]()
     nets = {layer: layer.linear_attn for layer in module.modules() if hasattr(layer, "linear_attn")}
     try:
         module.set_attn_implementation(TREE_ATTENTION)
@@ -62,7 +62,7 @@ def choose_path(module: Any, backbone: Backbone) -> Backbone:
         fault = "its layers do not attend as its config says"
     if not fault:
         return replace(backbone, attention=seen)
-    module.set_attn_implementation(own_attention)
+    module.set_attn_implementation(stock_attention)
     for layer, net in nets.items():
         layer.linear_attn = net
     return replace(backbone, unshared_because=fault)

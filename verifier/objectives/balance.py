@@ -55,7 +55,7 @@ class BalancedSampler:
         return np.lexsort((turn, self._sides))[self._places]
 
 
-class AtEvenOdds(Objective):
+class Balanced(Objective):
     """`objective` on balanced batches. The data's log-odds are taken off the head's, so the head learns to hold them.
 
     Without that, a roll-out about which nothing is known would be valued at a half, whatever the pass rate.
@@ -63,7 +63,10 @@ class AtEvenOdds(Objective):
 
     def __init__(self, objective: Objective, pass_rate: float) -> None:
         self._objective, self._log_odds = objective, math.log(pass_rate / (1 - pass_rate))
-        self.item_size = objective.item_size
+        self.item_size, self.gives_probabilities = objective.item_size, objective.gives_probabilities
+
+    def items(self, index: Index) -> np.ndarray:
+        return self._objective.items(index)
 
     def targets(self, examples: Sequence[Example], paths: Sequence[np.ndarray]) -> Targets:
         return self._objective.targets(examples, paths)

@@ -69,11 +69,11 @@ class Journal:
 def open_journal(output: Path, identity: object, ranks: Ranks) -> Iterator[Journal]:
     """The journal of the job that `identity` describes. It goes once the block has read all of it and succeeded."""
     root = output.with_name(f"{output.name}.partial")
-    folder = root / ranks.share(xxhash.xxh3_64_hexdigest(repr(identity).encode()))[0]
+    folder = root / ranks.all_gather(xxhash.xxh3_64_hexdigest(repr(identity).encode()))[0]
     with ranks.locked(root):
         ranks.on_first(lambda: folder.mkdir(exist_ok=True))
         journal = Journal(folder, ranks)
-        ranks.together(journal.scan)
+        ranks.run_on_all(journal.scan)
         if len(journal):
             log.info("Continuing from the work kept in %s", root)
         elif any(root.glob("*/*.journal")):

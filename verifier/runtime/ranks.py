@@ -71,7 +71,7 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def share(self, item: T) -> list[T]:
+    def all_gather(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
         items = [item] * self.size
         if self.size > 1:
@@ -85,31 +85,31 @@ class Ranks:
             dist.gather_object(item, items or None, dst=0, group=self.control)
         return items
 
-    def together(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and share the results. If it fails on one, it fails on all."""
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and give each all the results. If it fails on one, it fails on all."""
         outcome: T | Exception
         try:
             outcome = work()
         except (UserError, RunError, OSError) as error:
             outcome = error
         results = []
-        for shared in self.share(outcome):
-            if isinstance(shared, Exception):
-                raise shared
-            results.append(shared)
+        for result in self.all_gather(outcome):
+            if isinstance(result, Exception):
+                raise result
+            results.append(result)
         return results
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and hand its result or its failure to all."""
         idle: Callable[[], Any] = lambda: None  # noqa: E731
-        return self.together(work if self.first else idle)[0]
+        return self.run_on_all(work if self.first else idle)[0]
 
     def first_then_rest(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, then on the others, and return this rank's own result."""
-        own: list[T] = []
-        self.on_first(lambda: own.append(work()))
-        self.together(lambda: None if own else own.append(work()))
-        return own[0]
+        results: list[T] = []
+        self.on_first(lambda: results.append(work()))
+        self.run_on_all(lambda: None if results else results.append(work()))
+        return results[0]
 
     @contextmanager
     def locked(self, folder: Path) -> Iterator[None]:
@@ -130,7 +130,7 @@ class Ranks:
             dist.monitored_barrier(self.control, timeout=timedelta(days=30))
 
     def _check_shared(self, folder: Path) -> None:
-        marker = folder / f".seen-{self.share(uuid.uuid4().hex)[0]}"
+        marker = folder / f".seen-{self.all_gather(uuid.uuid4().hex)[0]}"
 
         def look() -> None:
             deadline = time.monotonic() + SHARED_FOLDER_WAIT
@@ -142,7 +142,7 @@ class Ranks:
                 time.sleep(0.1)
 
         self.on_first(marker.touch)
-        self.together(look)
+        self.run_on_all(look)
         self.on_first(marker.unlink)
 
 
@@ -184,18 +184,18 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
     torchrun keeps its store across restarts, with the dead workers' addresses in it, and its restart count
     differs from node to node. So rank 0 answers each greeting, stale or not, until every rank has confirmed.
     """
-    own = uuid.uuid4().hex
+    nonce = uuid.uuid4().hex
     if rank:
-        store.set(f"greeting/{rank}", own)
-        prefix = store.get(f"answer/{own}").decode()
+        store.set(f"greeting/{rank}", nonce)
+        prefix = store.get(f"answer/{nonce}").decode()
         store.set(f"{prefix}/confirmed/{rank}", "")
         return prefix
     deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
     waiting = list(range(1, size))
-    while waiting := [other for other in waiting if not store.check([f"{own}/confirmed/{other}"])]:
+    while waiting := [other for other in waiting if not store.check([f"{nonce}/confirmed/{other}"])]:
         if time.monotonic() > deadline:
             raise RunError(f"rank {waiting[0]} did not start")
         for other in waiting:
-            store.set(f"answer/{store.get(f'greeting/{other}').decode()}", own)
+            store.set(f"answer/{store.get(f'greeting/{other}').decode()}", nonce)
         time.sleep(0.01)
-    return own
+    return nonce

@@ -15,7 +15,7 @@ _NOT_FLAGS = {"data_fingerprint"}  # in a run's config.json
 
 def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
     """`args`, after the flags of their --config file that they do not give themselves."""
-    given = {_field(word.partition("=")[0]): place for place, word in enumerate(args) if word.startswith("--")}
+    given = given_flags(args)
     if given.keys() >= _LENGTH:
         raise UserError("--num-steps and --num-epochs each set the run's length: give one")
     place = given.get("config", len(args))
@@ -29,12 +29,17 @@ def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
     skipped = given.keys() | _NOT_FLAGS | (_LENGTH if given.keys() & _LENGTH else set())
     flags = []
     for name, value in entries.items():
-        if name not in defaults.keys() - {"config"} | _NOT_FLAGS:
+        if name not in defaults.keys() - {"config", "given"} | _NOT_FLAGS:
             raise UserError(f"{path}: {name!r} is not a flag of verifier train")
         if name not in skipped:
             with located(str(path)):
                 flags += _words(name, value, defaults[name])
     return flags + args
+
+
+def given_flags(args: list[str]) -> dict[str, int]:
+    """Each flag's name, and its place."""
+    return {_field(word.partition("=")[0]): place for place, word in enumerate(args) if word.startswith("--")}
 
 
 def _field(name: str) -> str:

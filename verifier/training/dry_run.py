@@ -15,7 +15,8 @@ from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, show_table
 from verifier.training.config import TrainConfig
 from verifier.training.planning.cost import show_cost
-from verifier.training.run.data_warnings import mixed_problems, warn_of_data
+from verifier.training.run.data_warnings import warn_of_data
+from verifier.training.run.defaults import mixed_problems, show_chosen
 from verifier.training.run.setup import Inputs, read_inputs
 
 _SHOWN = 600  # characters of each stretch of the example
@@ -28,6 +29,7 @@ def dry_run(config: TrainConfig) -> None:
     inputs = read_inputs(config, find_model(config.model_path, weights=False))
     _show_data(inputs)
     _show_example(inputs)
+    show_chosen(inputs.config)
     warn_of_data(inputs)
     show_cost(inputs)
     log.info("This was a dry run: nothing was trained, and %s was not written.", config.run_folder)
@@ -35,7 +37,7 @@ def dry_run(config: TrainConfig) -> None:
 
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
-    paths = paths_in(config.data_path) if config.data_weights else [config.data_path]
+    paths = paths_in(config.data_path) if config.batches.data_weights else [config.data_path]
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]
     show_table("Data", ["", *sets], [[name, *(column[name] for column in facts)] for name in facts[0]])
@@ -43,7 +45,7 @@ def _show_data(inputs: Inputs) -> None:
         f"{inputs.train.skipped:,} roll-outs of the training data are skipped, as they have no token to learn from."
     )
     if isinstance(inputs.sampler, MixedSampler):
-        weights, epochs = config.data_weights, inputs.sampler.epochs(config.num_steps)
+        weights, epochs = config.batches.data_weights, inputs.sampler.epochs(config.optimizer.num_steps)
         rows = [
             [
                 number,

@@ -13,6 +13,7 @@ from verifier.runtime.console import log, progress
 from verifier.runtime.ranks import Ranks, check_mesh, join_ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run.data_warnings import warn_of_data
+from verifier.training.run.defaults import show_chosen
 from verifier.training.run.run_folder import RunFolder, check_is_run_folder, finished_unsaved
 from verifier.training.run.setup import Inputs, build_trainer, load_inputs
 from verifier.training.run.signals import stop_requests
@@ -23,11 +24,11 @@ from verifier.training.trainer import Trainer
 
 
 def train(config: TrainConfig) -> None:
-    if config.track:
-        check_installed(config.tracker)
+    if config.reporting.track:
+        check_installed(config.reporting.tracker)
     check_is_run_folder(config.run_folder)
     with join_ranks() as ranks, ranks.locked(config.run_folder):
-        check_mesh(ranks.size, config.context_parallel)
+        check_mesh(ranks.size, config.scale.context_parallel)
         _train(load_inputs(config, ranks), ranks)
 
 
@@ -41,32 +42,36 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
 
     def evaluate(step: int) -> dict[str, float]:
         return (
-            trainer.validate(inputs.validation) if inputs.validation and config.is_due(config.eval_every, step) else {}
+            trainer.validate(inputs.validation)
+            if inputs.validation and config.is_due(config.validation.eval_every, step)
+            else {}
         )
 
     with RunFolder(inputs, ranks) as run:
         if (checkpoint := inputs.checkpoint) and inputs.saved:  # It may have died between saving and logging.
             run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(checkpoint)) or evaluate(start))
             run.saver.wait()
-        if start >= config.num_steps:
+        if start >= config.optimizer.num_steps:
             log.info("The run in %s is already finished, at step %d", config.run_folder, start)
             return
         _announce(inputs, trainer)
+        if not start and inputs.validation:  # so that a warm start shows whether it helped
+            run.log({"step": 0}, evaluate(0))
 
-        steps = range(start + 1, config.num_steps + 1)
+        steps = range(start + 1, config.optimizer.num_steps + 1)
         batches = prefetch(lambda step: collator.batch(inputs.sampler.batch(step)), steps)
-        with stop_requests() as requests, progress(config.num_steps, every=10, lasting=True) as report:
+        with stop_requests() as requests, progress(config.optimizer.num_steps, every=10, lasting=True) as report:
             began = clock = time.perf_counter()
             for step, batch in zip(steps, batches, strict=True):
                 torch.manual_seed(step_seed(config.seed, step, 1 + ranks.rank))  # for dropout in the backbone
                 record = trainer.update(batch, clock)
-                stop = max(ranks.share(max(requests, default=0))) if step < config.num_steps else 0
-                report(step, _line(record, config.num_steps, (time.perf_counter() - began) / (step - start)))
+                stop = max(ranks.all_gather(max(requests, default=0))) if step < config.optimizer.num_steps else 0
+                report(step, _line(record, config.optimizer.num_steps, (time.perf_counter() - began) / (step - start)))
 
-                if stop or config.is_due(config.save_every, step):
+                if stop or config.is_due(config.saving.save_every, step):
                     run.save(trainer, record)  # First, since all that follows could fail.
                 run.log(record, {} if stop else evaluate(step))
-                if stop or step == config.num_steps:
+                if stop or step == config.optimizer.num_steps:
                     run.saver.wait()
                 if stop:
                     log.info(
@@ -74,24 +79,25 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
                     )
                     sys.exit(128 + stop)  # A failure, to Slurm and torchrun, so that they restart it.
                 clock = time.perf_counter()
-        log.info("Finished %d steps in %s", config.num_steps, config.run_folder)
+        log.info("Finished %d steps in %s", config.optimizer.num_steps, config.run_folder)
+        run.show_best()
 
 
 def _announce(inputs: Inputs, trainer: Trainer) -> None:
     trained, ranks = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values()), trainer.ranks
+    steps = inputs.config.optimizer.num_steps
     dtype = str(trainer.model.compute_dtype).removeprefix("torch.")
     where = f"{ranks.size} x {ranks.device.type}, up to {trainer.memory.budget.tokens:,} tokens a pass"
     if ranks.context.size > 1:
         where += f", split over {ranks.context.size} ranks"
     log.info(f"Training {trained:,} weights, with {dtype} matmuls, on {where}")
-    log.info(
-        f"{inputs.config.num_steps:,} steps make {inputs.config.num_steps / inputs.sampler.steps_per_epoch:.3g} epochs"
-    )
+    log.info(f"{steps:,} steps make {steps / inputs.sampler.steps_per_epoch:.3g} epochs")
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
             labels = data.index["label"][data.selected]
             correct = success(labels).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
+    show_chosen(inputs.config)
     warn_of_data(inputs)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.io.export import how_to_read
-from verifier.models.io.saving import save_model
+from verifier.models.io.saving import save_model, with_guards
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.runtime.errors import RunError, UserError
@@ -33,8 +33,8 @@ Reasoning](https://arxiv.org/abs/2505.17373). `validation.json`, if it is here, 
 {loading}
 """
 _LOADING = {
-    "mlp": "Load it with `verifier.Scorer.from_pretrained`. Do not load it with transformers' Auto classes, or name it "
-    "as an RL stack's reward model: they would give it a random head. `verifier export` makes a copy that they load.",
+    "mlp": "Load it with `verifier.Scorer.from_pretrained`. transformers' Auto classes for classifiers refuse it, as "
+    "they lack its head. `verifier export` makes a copy that they load.",
     "linear": "Load it with `verifier.Scorer.from_pretrained`, with `AutoModelForTokenClassification`, or as PPO's "
     "critic. Do not load it as a language model.",
 }
@@ -44,13 +44,13 @@ def model_card(model: ValueModel, config: TrainerConfig, objective: Objective, s
     facts = {
         "backbone": _public_name(config.model_path),
         "objective": type(objective).__name__,
-        "labels": config.num_labels,
+        "labels": config.model.num_labels,
         "step": step,
-        "longest sequence": config.max_length,
+        "longest sequence": config.text.max_length,
     }
     if isinstance(config, TrainConfig):
-        data = config.dataset_name or _public_name(config.data_path)
-        facts |= {"run": config.run_name, "data": data, "step": f"{step} of {config.num_steps}"}
+        data = config.saving.dataset_name or _public_name(config.data_path)
+        facts |= {"run": config.saving.run_name, "data": data, "step": f"{step} of {config.optimizer.num_steps}"}
     lines = "\n".join(f"    {name}: {' '.join(str(fact).split())}" for name, fact in facts.items())  # as code
     metadata = ModelCardData(library_name="verifier", tags=["value-model", "reward-model"]).to_yaml()
     return _CARD.format(
@@ -75,7 +75,7 @@ def write_model_folder(
 ) -> None:
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise RunError("the weights are non-finite, so they are not saved. Lower --max-lr.")
-    save_model(folder, model, weights)
+    save_model(folder, model, with_guards(model, weights))
     (folder / "README.md").write_text(card, encoding="utf-8")
     if prompt_format:
         prompt_format.save(folder)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,13 @@ from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
-from verifier.objectives.balance import AtEvenOdds
 from verifier.runtime.console import warn_once
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.hardware import choose_device
 from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainerConfig
 from verifier.training.model_folder import model_card, save_new_folder, write_model_folder
-from verifier.training.step.collate import Batch, Collator, idle_batch
+from verifier.training.step.collate import Collator, StepBatch, idle_batch
 from verifier.training.step.lora import merged
 from verifier.training.step.losses import LossModel, choose_objective, step_losses
 from verifier.training.step.memory import Hardware, check_weights_fit, estimate_memory
@@ -67,8 +65,10 @@ class Trainer:
         balanced_from: float | None = None,
     ) -> None:
         """`balanced_from`: the data's pass rate, where batches hold as many correct as failed roll-outs."""
-        check_context_parallel(model.backbone, config.context_parallel)  # The start-up probe may have left the tree.
-        ranks = ranks.meshed(config.context_parallel)
+        check_context_parallel(
+            model.backbone, config.scale.context_parallel
+        )  # The start-up probe may have left the tree.
+        ranks = ranks.meshed(config.scale.context_parallel)
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
         self.steps_taken = 0
         self._lock = threading.Lock()
@@ -76,20 +76,22 @@ class Trainer:
         if model.record.tokens == "none":  # A trained head keeps its own until the first update.
             model.record = self._record
         self._objective = objective
-        in_steps = AtEvenOdds(objective, balanced_from) if balanced_from else objective
-        self._losses = step_losses(in_steps, model, self._record.scale, prompt_format, config)
+        self._losses = step_losses(objective, model, self._record.scale, prompt_format, config, balanced_from)
         self.objectives = [loss.objective for loss in self._losses]
-        model.set_precision(config.precision, ranks.device, config.attention_kernel, backward=True)
+        model.set_precision(config.scale.precision, ranks.device, config.scale.attention_kernel, backward=True)
         hardware = Hardware.of(ranks, model.compute_dtype)
         self.memory = estimate_memory(model, config, hardware)
         check_weights_fit(self.memory, hardware)
 
-        wrap_layers(model, config.gradient_checkpointing)
+        wrap_layers(model, config.scale.gradient_checkpointing)
         self.loss_model = LossModel(model, ranks.context).train()
         self._module = distribute(
-            self.loss_model, config.sharding, ranks, idle_batch(self.objectives, ranks.device, model.backbone.shares)
+            self.loss_model,
+            config.scale.sharding,
+            ranks,
+            idle_batch(self.objectives, ranks.device, model.backbone.shares),
         )
-        if config.compile:  # Last, so that it is tuned on a real batch and not on DDP's first, idle one.
+        if config.scale.compile:  # Last, so that it is tuned on a real batch and not on DDP's first, idle one.
             compile_layers(model)
         trained = {unwrapped_name(name): p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = Optimizer(trained, config)
@@ -104,8 +106,8 @@ class Trainer:
         if options.get("num_steps") is None:
             if options.get("warmup_steps"):
                 raise UserError("warmup_steps needs num_steps, without which the learning rate is constant")
-            options |= {"num_steps": TrainerConfig.num_steps, "disable_lr_schedule": True}
-        config = TrainerConfig(model_path=str(model_path), **options)
+            options |= {"num_steps": TrainerConfig().optimizer.num_steps, "disable_lr_schedule": True}
+        config = TrainerConfig.of(model_path=str(model_path), **options)
         with hold_checkpoint(model_path) as held, torch.inference_mode(False):
             objective = choose_objective(config, base := find_model(held))
             config = fill_defaults(config, base, objective)
@@ -153,7 +155,7 @@ class Trainer:
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
-        with self._alone():
+        with self._exclusive():
             card, weights = model_card(self.model, self.config, self._objective, self.steps_taken), self.weights()
             save_new_folder(
                 Path(folder).expanduser(),
@@ -163,9 +165,11 @@ class Trainer:
     def scorer(self) -> Scorer:
         """A `Scorer` on a copy of the weights as they are now."""
         config, device = self.config, self.ranks.device
-        with self._alone():
-            model = for_inference(copy.deepcopy(self.model), config.precision, device, config.attention_kernel)
-        encoder = Encoder(self.prompt_format, model.record, model.config.vocab_size, config.max_length)
+        with self._exclusive():
+            model = for_inference(
+                copy.deepcopy(self.model), config.scale.precision, device, config.scale.attention_kernel
+            )
+        encoder = Encoder(self.prompt_format, model.record, model.config.vocab_size, config.text.max_length)
         return Scorer(encoder, Engine(model, device, cache_gib=1))
 
     def collator(self, data: RollOuts) -> Collator:
@@ -176,13 +180,13 @@ class Trainer:
             self.objectives,
             self.memory.budget,
             self.ranks,
-            self.config.sharding == "fsdp",
+            self.config.scale.sharding == "fsdp",
             self.model.backbone.shares,
         )
 
-    def update(self, batch: Batch, began: float) -> dict[str, float]:
+    def update(self, batch: StepBatch, began: float) -> dict[str, float]:
         """The next step. `began` is when the caller started to wait for `batch`."""
-        with self._alone():
+        with self._exclusive():
             step, waited = self.steps_taken + 1, time.perf_counter() - began
             try:
                 losses = self.accumulate(step, batch)
@@ -220,7 +224,7 @@ class Trainer:
             "train/perf/tokens_saved": 1 - tokens / unshared,
         }
 
-    def accumulate(self, step: int, batch: Batch) -> Tensor:
+    def accumulate(self, step: int, batch: StepBatch) -> Tensor:
         """Leave the step's gradient on every rank, and return this rank's part of each objective's loss."""
         config = self.config
         to_device = batch.micro_batches[0].tree.to_device
@@ -228,22 +232,23 @@ class Trainer:
         weights = to_device(np.array([loss.weight for loss in self._losses], np.float64))
         total, seed = torch.zeros_like(per_item), step_seed(config.seed, step, 0)
         for micro in batch.micro_batches:
-            plan = self.memory.plan(micro.load(config.context_parallel))
+            plan = self.memory.plan(micro.load(config.scale.context_parallel))
             if plan.bf16_inputs:
                 warn_once(
                     "to fit a long micro-batch, layer inputs are kept in bf16, which rounds the gradient a little"
                 )
             with accumulating(self._module, last=micro is batch.micro_batches[-1]):
-                sums = self._module(micro.tree, micro.terms, (), plan, config.p_dropout, seed).losses
+                sums = self._module(micro.tree, micro.terms, plan, config.model.p_dropout, seed)
                 losses = sums * per_item * bool(len(micro.roll_outs))
                 (losses @ weights * self.ranks.size).backward()  # The ranks average, and the sum is wanted.
             total += losses.detach()
         return total * (self.ranks.context.rank == 0)  # Each rank of a context group has the group's loss.
 
     def validate(self, data: RollOuts) -> dict[str, float]:
-        with self._alone():
-            collator = replace(self.collator(data), objectives=[self._objective])
-            return validate(self.loss_model, collator, self.steps_taken, self.config.eval_buckets)
+        with self._exclusive():
+            # Single roll-outs come at the data's own odds here. Pairs are always half correct, as in a step.
+            objective = self._objective if self._objective.item_size == 1 else self.objectives[0]
+            return validate(self.loss_model, objective, self.collator(data), self.steps_taken, self.config.eval_buckets)
 
     def weights(self) -> dict[str, Tensor]:
         """On rank 0 the whole model, on the CPU, as a model folder holds it. Every rank must call it."""
@@ -257,10 +262,12 @@ class Trainer:
         soft_labels = self.model.num_labels == 1 and self._objective.gives_probabilities
         table = token_table_of(labelled, self.prompt_format)
         config, vocabulary = self.config, self.model.config.vocab_size
-        return load_roll_outs(table, "the batch", config.max_length, vocabulary, soft_labels, config.truncation)
+        return load_roll_outs(
+            table, "the batch", config.text.max_length, vocabulary, soft_labels, config.text.truncation
+        )
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """One thread at a time, and none of the caller's modes: an RL loop may call from inside no_grad or autocast."""
         with self._lock, torch.inference_mode(False), torch.autocast(self.ranks.device.type, enabled=False):
             yield

@@ -46,8 +46,8 @@ class _Blockwise(torch.autograd.Function):
             if block.diagonal:
                 out[rows], lse[rows] = part, part_lse
             else:
-                share = torch.sigmoid(part_lse - lse[rows])  # of the softmax mass so far, what this block holds
-                out[rows].lerp_(part.to(out.dtype), share[..., None])
+                fraction = torch.sigmoid(part_lse - lse[rows])  # of the softmax mass so far, what this block holds
+                out[rows].lerp_(part.to(out.dtype), fraction[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
         out, lse = with_sinks(out, lse, sinks)
         out = out.to(q.dtype)
@@ -62,9 +62,11 @@ class _Blockwise(torch.autograd.Function):
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v)]
         for block in ctx.blocks:
             rows, keys = (slice(None), slice(None), block.queries), (slice(None), slice(None), block.keys)
-            *qkv, own_out, own_grad = _widened_if_small(q[rows], k[keys], v[keys], out[rows], grad[rows])
-            bias = _bias(block, own_out.dtype)
-            parts = _backward(own_grad, *qkv, own_out, lse[rows], 0.0, block.causal, attn_mask=bias, scale=ctx.scale)
+            *qkv, block_out, block_grad = _widened_if_small(q[rows], k[keys], v[keys], out[rows], grad[rows])
+            bias = _bias(block, block_out.dtype)
+            parts = _backward(
+                block_grad, *qkv, block_out, lse[rows], 0.0, block.causal, attn_mask=bias, scale=ctx.scale
+            )
             for total, where, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 if isinstance(where[2], slice):
                     total[where].add_(part)

@@ -32,6 +32,9 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
         if type(stock.config) is not type(model.config):
             config.pop("quantization_config", None)
             config = json.loads(stock.config.to_json_string()) | {"text_config": config}
+        weights.setdefault(
+            "score.weight", torch.empty(0, 0)
+        )  # a guard, where only the sequence classifier has this name
         settings = {"classifier_dropout": 0.0} | settings
     for stale in ("auto_map", "quantization_config"):
         config.pop(stale, None)
@@ -55,6 +58,13 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
         for name, weight in weights.items()
     }
     save_file(apart, folder / "model.safetensors", {"format": "pt"})
+
+
+def with_guards(model: ValueModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A stock classifier draws a random head if it finds none, but refuses one of another shape. So it finds these."""
+    if model.head_design.is_critic:
+        return weights
+    return weights | {"score.weight": torch.empty(0, 0), "classifier.weight": torch.empty(0, 0)}
 
 
 def stock_token_classifier(config: Any) -> Any:

@@ -24,7 +24,7 @@ def read_head(folder: Path, config: Any) -> tuple[Head | None, dict[str, Tensor]
         if critic:
             return Head(1, "linear"), {}
         return (Head(config.num_labels) if architecture.endswith("ForClassifier") else None), {}
-    found = read_weights(folder, *_NAMES)
+    found = {name: x for name, x in read_weights(folder, *_NAMES).items() if x.numel()}  # Guards are empty.
     prefix = next((prefix for prefix in _NAMES if any(name.startswith(prefix) for name in found)), "")
     weights = {name.removeprefix(prefix): weight for name, weight in found.items()}
     if critic and "bias" in weights and not weights["bias"].any():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from verifier.runtime.errors import flag
-from verifier.training.planning.job import Job
+from verifier.training.planning.job import PlannedRun
 from verifier.training.step.lora import add_adapters
 
 LORA_RANK, MOST_GPUS = 16, 1024
@@ -13,7 +13,7 @@ _DEFAULTS = {"gradient_checkpointing": True, "activation_gib": None, "micro_batc
 _ADVISED = ("sharding", "context_parallel", "lora_rank", *_DEFAULTS)
 
 
-def advise(job: Job) -> list[str]:
+def advise(job: PlannedRun) -> list[str]:
     """Settings that change no result, if there are any on these GPUs. Otherwise each way out that there is."""
     longest = job.work.longest
     if found := _first_that_fits(job, longest):
@@ -24,7 +24,7 @@ def advise(job: Job) -> list[str]:
         if found := _first_that_fits(replace(job, hardware=job.hardware._replace(ranks=ranks)), longest):
             ways.append(f"It fits on {ranks} such GPUs with: {_flags(job, found) or 'these settings'}")
             break
-    adapted = job if job.config.lora_rank else _with_adapters(job)
+    adapted = job if job.config.model.lora_rank else _with_adapters(job)
     if found := _first_that_fits(adapted, longest):
         ways.append(f"It fits on these GPUs, training adapters only, with: {_flags(job, found)}")
     if cut := _roomiest(job) or (None if found else _roomiest(adapted)):
@@ -33,28 +33,28 @@ def advise(job: Job) -> list[str]:
     return ways or ["No setting makes it fit. It needs larger GPUs or a smaller backbone."]
 
 
-def _with_adapters(job: Job) -> Job:
+def _with_adapters(job: PlannedRun) -> PlannedRun:
     model = copy.deepcopy(job.model)
     add_adapters(model, LORA_RANK, dora=False)
     return replace(job, model=model).changed(lora_rank=LORA_RANK)
 
 
-def _roomiest(job: Job) -> Job | None:
+def _roomiest(job: PlannedRun) -> PlannedRun | None:
     """The layout that takes the longest roll-out, if any takes one."""
     best = max(_layouts(job), key=lambda layout: layout.longest_that_fits)
     return best if best.longest_that_fits else None
 
 
-def _layouts(job: Job) -> Iterator[Job]:
+def _layouts(job: PlannedRun) -> Iterator[PlannedRun]:
     """With the memory flags at their defaults, and the least communication first."""
     ranks = job.hardware.ranks
-    shardings = dict.fromkeys([job.config.sharding, "fsdp"] if ranks > 1 else [job.config.sharding])
+    shardings = dict.fromkeys([job.config.scale.sharding, "fsdp"] if ranks > 1 else [job.config.scale.sharding])
     for split in range(1, ranks + 1):
         if ranks % split == 0 and not job.model.backbone.context_parallel_fault(split):
             yield from (job.changed(**_DEFAULTS, context_parallel=split, sharding=kind) for kind in shardings)
 
 
-def _first_that_fits(job: Job, longest: int) -> Job | None:
+def _first_that_fits(job: PlannedRun, longest: int) -> PlannedRun | None:
     """Packing the steps is slow, so it is done only for a layout that takes the longest roll-out."""
     for layout in _layouts(job):
         if layout.longest_that_fits >= longest:
@@ -65,6 +65,6 @@ def _first_that_fits(job: Job, longest: int) -> Job | None:
     return None
 
 
-def _flags(job: Job, advised: Job) -> str:
-    changes = {name: x for name in _ADVISED if (x := getattr(advised.config, name)) != getattr(job.config, name)}
+def _flags(job: PlannedRun, advised: PlannedRun) -> str:
+    changes = {name: x for name in _ADVISED if (x := advised.config.flat[name]) != job.config.flat[name]}
     return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in changes.items())

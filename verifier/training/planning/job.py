@@ -44,7 +44,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedRun:
     inputs: Inputs
     config: TrainConfig
     model: ValueModel
@@ -52,7 +52,7 @@ class Job:
     hardware: Hardware
 
     def changed(self, **settings: Any) -> Self:
-        return replace(self, config=replace(self.config, **settings))
+        return replace(self, config=self.config.changed(**settings))
 
     @cached_property
     def memory(self) -> Memory:
@@ -79,7 +79,7 @@ class Job:
 
     @cached_property
     def work(self) -> Work:
-        data, work, steps = self.inputs.train, Work(), self.config.num_steps
+        data, work, steps = self.inputs.train, Work(), self.config.optimizer.num_steps
         with progress(steps, every=10) as report:
             while work.steps < steps and work.roll_outs < MAX_ROLL_OUTS and work.unshared_tokens < MAX_TOKENS:
                 self._add_step(work)
@@ -90,13 +90,13 @@ class Job:
         return work
 
     def _add_step(self, work: Work) -> None:
-        data, split = self.inputs.train, self.config.context_parallel
+        data, split = self.inputs.train, self.config.scale.context_parallel
         work.steps += 1
         chosen = data.selected[self.inputs.sampler.batch(work.steps)]
         by_rank = assign(data, chosen.reshape(len(chosen), -1), self.hardware.ranks // split, self.memory.budget)
         flops = [[self._add_pass(work, items) for items in passes] for passes in by_rank]
         work.flops += sum(map(sum, flops))
-        if self.config.sharding == "fsdp":
+        if self.config.scale.sharding == "fsdp":
             work.slowest_flops += sum(map(max, zip_longest(*flops, fillvalue=0))) / split
         else:
             work.slowest_flops += max(map(sum, flops)) / split
@@ -109,7 +109,7 @@ class Job:
         work.tokens += len(micro.tree)
         work.unshared_tokens += sum(map(len, micro.paths))
         work.longest = max(work.longest, *map(len, micro.paths))
-        self._add_load(work, micro.load(self.config.context_parallel), len(items))
+        self._add_load(work, micro.load(self.config.scale.context_parallel), len(items))
         return self.model.training_flops(micro.tree.positions)
 
     def _add_load(self, work: Work, load: Load, items: int) -> None:
@@ -124,6 +124,6 @@ class Job:
 
     def _load_of_one(self, length: int) -> Load:
         together = self.inputs.objective.item_size
-        tokens = math.ceil(together * length / self.config.context_parallel)
-        reads = 2 * tokens if self.config.lm_loss_weight else tokens
+        tokens = math.ceil(together * length / self.config.scale.context_parallel)
+        reads = 2 * tokens if self.config.loss.lm_loss_weight else tokens
         return Load(tokens, reads, together * length, forked=together > 1)

@@ -54,7 +54,7 @@ def save(
         shutil.rmtree(draft, ignore_errors=True)
         (draft / OPTIMIZER_FOLDER).mkdir(parents=True)
 
-    def write_own() -> dict[str, str]:
+    def write_files() -> dict[str, str]:
         files = []
         try:
             if ranks.first:
@@ -78,7 +78,7 @@ def save(
 
     try:
         ranks.on_first(begin)
-        files = {name: digest for part in ranks.together(write_own) for name, digest in part.items()}
+        files = {name: digest for part in ranks.run_on_all(write_files) for name, digest in part.items()}
         ranks.on_first(lambda: finish(files))
     except OSError as error:
         ranks.on_first(lambda: shutil.rmtree(draft, ignore_errors=True))
@@ -94,11 +94,11 @@ def load_tensors(checkpoint: Path, tensors: dict[str, Tensor], ranks: Ranks) -> 
     dcp.load(tensors, storage_reader=reader, process_group=ranks.control)
 
 
-def newest_whole(run: Path, ranks: Ranks) -> tuple[Path, RunState] | None:
+def latest_intact(run: Path, ranks: Ranks) -> tuple[Path, RunState] | None:
     """The checkpoint to resume from. Damaged ones after it are reported."""
     found = ranks.on_first(lambda: checkpoints(run))
     for checkpoint in reversed(found):
-        faults = ranks.together(lambda: _find_fault(checkpoint, ranks))  # noqa: B023
+        faults = ranks.run_on_all(lambda: _find_fault(checkpoint, ranks))  # noqa: B023
         if not any(faults):
             return checkpoint, RunState(**json.loads((checkpoint / STATE_FILE).read_text()))
         log.warning("%s is damaged and cannot be resumed: %s", checkpoint, next(filter(None, faults)))
@@ -136,7 +136,7 @@ def prune(run: Path, keep: int, in_use: Path | None = None) -> None:
 
 
 def _find_fault(checkpoint: Path, ranks: Ranks) -> str | None:
-    """What is wrong with this rank's share of the files, if anything."""
+    """What is wrong with this rank's part of the files, if anything."""
     try:
         manifest = json.loads((checkpoint / MANIFEST_FILE).read_text())
         version, files = int(manifest["format_version"]), sorted(manifest["files"].items())

@@ -2,21 +2,13 @@
 
 from itertools import compress
 
-import numpy as np
-
-from verifier.data.batching.dataset import RollOuts
 from verifier.data.labels import success
 from verifier.objectives import Pairwise
 from verifier.runtime.console import log
+from verifier.training.run.defaults import mixed_problems
 from verifier.training.run.setup import Inputs
 
 _MANY_EPOCHS = 100
-
-
-def mixed_problems(data: RollOuts) -> int:
-    """How many problems have roll-outs whose labels differ."""
-    problems, targets = data.sampler_index.problems, success(data.sampler_index.labels)
-    return len(np.unique(problems[1:][(np.diff(problems) == 0) & (np.diff(targets) != 0)]))
 
 
 def warn_of_data(inputs: Inputs) -> None:
@@ -26,9 +18,9 @@ def warn_of_data(inputs: Inputs) -> None:
             log.warning(f"{name} data in which all or none are correct cannot tell right from wrong")
         elif data is train and len(train) > len(train.problems) and not mixed_problems(train):
             log.warning("no training problem has both outcomes, so knowing the problem is enough to fit the labels")
-    if inputs.config.balance_labels:
-        drawn = inputs.sampler.steps_per_epoch * inputs.config.total_batch_size
-        sources = list(compress(train.by_source(), inputs.config.data_weights or [1]))
+    if inputs.config.batches.balance_labels:
+        drawn = inputs.sampler.steps_per_epoch * inputs.config.batches.total_batch_size
+        sources = list(compress(train.by_source(), inputs.config.batches.data_weights or [1]))
         mixed, problems = sum(map(mixed_problems, sources)), sum(len(source.problems) for source in sources)
         log.info(
             f"With --balance-labels, an epoch is {drawn:,.0f} roll-outs, "
@@ -36,5 +28,5 @@ def warn_of_data(inputs: Inputs) -> None:
         )
     elif isinstance(inputs.objective, Pairwise) and inputs.objective.gives_probabilities:
         log.warning("half of each pair is correct, which pulls the values to a half: --balance-labels corrects for it")
-    if (epochs := inputs.config.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
+    if (epochs := inputs.config.optimizer.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
         log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")

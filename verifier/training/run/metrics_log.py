@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from verifier.runtime.errors import RunError
@@ -33,6 +34,11 @@ class MetricsLog:
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
             return file.tell()
+
+    def first(self) -> dict[str, float]:
+        with self.path.open() as file, suppress(ValueError):  # Someone may have edited it.
+            return json.loads(file.readline())
+        return {}
 
     def reaches(self, step: int) -> bool:
         lines = self.path.read_bytes().splitlines() if self.path.exists() else []

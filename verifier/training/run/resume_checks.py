@@ -5,51 +5,28 @@ from typing import Any
 from verifier.data.rows.problems import DATA_RULES
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
-from verifier.training.config import TrainConfig
+from verifier.runtime.flags import Decides
+from verifier.training.config import FIXED, FORGOTTEN, TrainConfig
 from verifier.training.run.checkpoints import RunState
 
-FIXED_SETTINGS = (
-    "seed",
-    "total_batch_size",
-    "data_weights",
-    "small_group_size",
-    "balance_labels",
-    "max_length",
-    "truncation",
-    "head",
-    "num_labels",
-    "train_bt_model",
-    "objective",
-    "problem_key",
-    "prompt_value",
-    "lm_loss_weight",
-    "keep_layers",
-    "freeze_layers",
-    "lora_rank",
-    "use_dora",
-)
-"""With one of these changed, a step's number would stand for another batch, or the weights for another thing."""
+_FINGERPRINTS = ("model", "model's content", "prompt format", "training data", "validation data")
+_LENGTH = {"num_steps", "num_epochs"}  # two ways to say one thing
 
-_CAUSES = {
-    "model": ("model_path",),
-    "model's content": ("model_path",),
-    "prompt format": ("tokenizer_path", "system_prompt", "prompt_suffix", "chat_template", "chat_template_kwargs"),
-    "training data": (
-        "data_path",
-        "label_key",
-        "prompt_key",
-        "completion_key",
-        "messages_key",
-        "eval_size",
-        "validation_data_path",
-    ),
-    "validation data": ("validation_data_path", "eval_size"),
-}
+
+def with_stored_settings(config: TrainConfig, saved: RunState) -> TrainConfig:
+    """What is not given stays as the run had it, so that no new default changes a run that has begun."""
+    skipped = {*config.given, *config.marked(FORGOTTEN), *(_LENGTH if config.given & _LENGTH else ())}
+    stored = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in with_later_flags(saved.settings).items()
+        if name in config.settings and name not in skipped
+    }
+    return config.changed(**stored, given=config.given | stored.keys())
 
 
 def with_later_flags(settings: dict[str, Any]) -> dict[str, Any]:
     """A run that is older than a flag ran as its default does."""
-    return TrainConfig(head="mlp").settings | settings
+    return TrainConfig.of(head="mlp").settings | settings
 
 
 def problem_rules_of(saved: RunState) -> int:
@@ -60,17 +37,18 @@ def problem_rules_of(saved: RunState) -> int:
     return int(saved.fingerprints.get("problem rules") or rules)
 
 
-def check_changes(saved: RunState, settings: dict[str, Any], fingerprints: dict[str, str | None]) -> None:
+def check_changes(saved: RunState, config: TrainConfig, fingerprints: dict[str, str | None]) -> None:
     """A fingerprint of None, on either side, stands for something that is not in use."""
-    earlier = with_later_flags(saved.settings)
+    earlier, settings = with_later_flags(saved.settings), config.settings
     changes = {
         name: f"{flag(name)} was {earlier[name]} and is now {value}"
         for name, value in settings.items()
         if name in earlier and earlier[name] != value
     }
-    refused = [changes[name] for name in FIXED_SETTINGS if name in changes]
+    refused = [changes[name] for name in config.marked(FIXED) if name in changes]
     older, reread = saved.fingerprints.get("data rules") != str(DATA_RULES), False
-    for what, causes in _CAUSES.items():
+    for what in _FINGERPRINTS:
+        causes = config.marked(Decides(what.removesuffix("'s content")))
         before, now = saved.fingerprints.get(what), fingerprints.get(what)
         if before and now and before != now and not refused:
             reasons = [changes[name] for name in causes if name in changes]

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from verifier.data.io.outputs import check_folder, has_marks
-from verifier.models.io.folders import VALIDATION_FILE, run_settings
+from verifier.models.io.folders import VALIDATION_FILE, best_checkpoint, run_settings, validation_of
 from verifier.models.io.trained_prompts import read_trained_prompts, write_trained_prompts
 from verifier.runtime.console import log
 from verifier.runtime.files import write_json
@@ -35,9 +35,9 @@ def finished_unsaved(inputs: Inputs) -> bool:
     """Whether this very run has gone to its end before, with saving off."""
     config = inputs.config
     stored = with_later_flags(run_settings(config.run_folder))
-    if config.save_every > 0 or stored != _description(inputs):
+    if config.saving.save_every > 0 or stored != _description(inputs):
         return False
-    return MetricsLog(config.run_folder).reaches(config.num_steps)
+    return MetricsLog(config.run_folder).reaches(config.optimizer.num_steps)
 
 
 class RunFolder:
@@ -83,9 +83,16 @@ class RunFolder:
         self.saver.save(trainer, state, write_model)
         self._saved_step = step
 
-    def log(self, record: dict[str, float], figures: dict[str, float]) -> None:
-        """End a step: write its line, and if it has a checkpoint, note the figures there, upload it and prune."""
-        self.ranks.together(lambda: self._log(record, figures))
+    def log(self, record: dict[str, float], validation: dict[str, float]) -> None:
+        """End a step: write its line, and if it has a checkpoint, put its validation there, upload it and prune."""
+        self.ranks.run_on_all(lambda: self._log(record, validation))
+
+    def show_best(self) -> None:
+        if self.ranks.first and (best := best_checkpoint(self.path)):
+            name = f"val/{self.inputs.config.validation.best_by.removeprefix('val/')}"
+            first = self.metrics.first()
+            before = f", against {first[name]:.3f} before training" if first.get("step") == 0 and name in first else ""
+            log.info(f"The best checkpoint is {best.name}, with {name} {validation_of(best)[name]:.3f}{before}")
 
     def _open(self) -> None:
         config, checkpoint, saved = self.inputs.config, self.inputs.checkpoint, self.inputs.saved
@@ -95,32 +102,32 @@ class RunFolder:
             log.info("%s has no checkpoint, so the run starts again", self.path)
         self.metrics.cut(saved.metrics_bytes if saved else 0)
         step = saved.step if saved else 0
-        if step < config.num_steps:  # A finished run keeps the settings that it ran with.
+        if step < config.optimizer.num_steps:  # A finished run keeps the settings that it ran with.
             write_json(self.path / "config.json", _description(self.inputs))
-        if config.track and step < config.num_steps:
+        if config.reporting.track and step < config.optimizer.num_steps:
             self.tracker = Tracker(config, self.inputs.config.settings, saved.tracker_id if saved else None, step)
-        if config.push_to_hub:
-            self.uploader = Uploader(config.run_name)
+        if config.reporting.push_to_hub:
+            self.uploader = Uploader(config.saving.run_name)
 
-    def _log(self, record: dict[str, float], figures: dict[str, float]) -> None:
+    def _log(self, record: dict[str, float], validation: dict[str, float]) -> None:
         self.saver.check()
         if not self.ranks.first:
             return
-        self.metrics.append(record | figures)
+        self.metrics.append(record | validation)
         if self.tracker:
-            self.tracker.log(record | figures)
+            self.tracker.log(record | validation)
         if record["step"] == self._saved_step:
-            self.saver.then(lambda: self._after_save(self.path / f"model_{record['step']}", figures))
+            self.saver.then(lambda: self._after_save(self.path / f"model_{record['step']}", validation))
 
-    def _after_save(self, checkpoint: Path, figures: dict[str, float]) -> None:
+    def _after_save(self, checkpoint: Path, validation: dict[str, float]) -> None:
         config = self.inputs.config
-        if figures:
-            if (best_by := f"val/{config.best_by.removeprefix('val/')}") not in figures:
+        if validation:
+            if (best_by := f"val/{config.validation.best_by.removeprefix('val/')}") not in validation:
                 log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
-            write_json(checkpoint / VALIDATION_FILE, figures)
+            write_json(checkpoint / VALIDATION_FILE, validation)
         if self.uploader:
             self.uploader.submit(checkpoint)
-        checkpoints.prune(self.path, config.max_keep_ckpts, self.uploader.uploading if self.uploader else None)
+        checkpoints.prune(self.path, config.saving.max_keep_ckpts, self.uploader.uploading if self.uploader else None)
 
 
 def _description(inputs: Inputs) -> dict[str, object]:

@@ -13,7 +13,7 @@ from verifier.runtime.host_memory import available_bytes
 from verifier.runtime.ranks import Ranks
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
-from verifier.training.run.shards import Shard, own_shards
+from verifier.training.run.shards import Shard, local_shards
 from verifier.training.trainer import Trainer
 
 
@@ -27,7 +27,7 @@ class Saver:
 
     def save(self, trainer: Trainer, state: RunState, write_model: Callable[[dict[str, Tensor], Path], None]) -> None:
         self.wait()
-        shards, weights = own_shards(trainer.optimizer.resume_tensors(), self._ranks), trainer.weights()
+        shards, weights = local_shards(trainer.optimizer.resume_tensors(), self._ranks), trainer.weights()
         # On a CPU, the weights that train are the model's own. Any others are copies already, or do not change.
         live = {
             parameter.data_ptr()
@@ -37,7 +37,7 @@ class Saver:
         to_copy = [name for name, weight in weights.items() if weight.data_ptr() in live]
         size = sum(shard.rows.nbytes for shard in shards.values()) * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         size += sum(weights[name].nbytes for name in to_copy)
-        if behind := all(self._ranks.share(size < 0.8 * available_bytes())):
+        if behind := all(self._ranks.all_gather(size < 0.8 * available_bytes())):
             weights |= {name: weights[name].clone() for name in to_copy}
             shards = {name: Shard(rows.to("cpu", copy=True), first) for name, (rows, first) in shards.items()}
         else:
@@ -59,7 +59,7 @@ class Saver:
                 future.result()
 
     def wait(self) -> None:
-        self._ranks.together(lambda: [future.result() for future in self._pending])
+        self._ranks.run_on_all(lambda: [future.result() for future in self._pending])
 
     def close(self) -> None:
         """A save in flight is finished even if training has failed, since it may be all that is left of the work."""

@@ -1,7 +1,6 @@
 """From the flags, and the newest checkpoint if there is one, to all that the loop needs."""
 
 import json
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,11 +24,11 @@ from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
-from verifier.training.run.resume_checks import check_changes, problem_rules_of
+from verifier.training.run.defaults import choose_frozen_layers, choose_loss_and_batch, choose_schedule
+from verifier.training.run.resume_checks import check_changes, problem_rules_of, with_stored_settings
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
-from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable, tokens_read
-from verifier.training.step.validation import LAST_TOKENS_ONLY
+from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
 from verifier.training.trainer import Trainer
 
 
@@ -51,22 +50,25 @@ class Inputs:
 def read_inputs(config: TrainConfig, base: Path, problem_rules: int = DATA_RULES) -> Inputs:
     """Check the flags and the data against the model in `base`, whose weights need not be there."""
     objective = choose_objective(config, base)
-    config = fill_defaults(config, base, objective)
-    soft_labels = config.num_labels == 1 and objective.gives_probabilities
+    as_given, config = config, fill_defaults(config, base, objective)
+    soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
     splitter = Splitter(
         config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, problem_rules
     )
     train, validation = splitter.load()
+    config = splitter.config
     prompt_format = splitter.collected or splitter.prompt_format
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
-        raise UserError("chosen and rejected say which is better, and not which is correct: pass --train-bt-model")
-    if config.balance_labels and train.table.has_step_labels:
+        if config.loss.objective or "train_bt_model" in config.given:
+            raise UserError("chosen and rejected say which is better, and not which is correct: use --train-bt-model")
+        log.info("The data is preferences, so the loss is that of --train-bt-model")
+        return read_inputs(as_given.changed(train_bt_model=True), base, problem_rules)
+    if config.batches.balance_labels and train.table.has_step_labels:
         raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
-    if validation and objective.item_size > 1 and tokens_read(objective) != "last":
-        raise UserError(f"{LAST_TOKENS_ONLY}: pass --eval-every 0")
+    config = choose_frozen_layers(config, load_config(base, config.model.keep_layers), train)
+    config = choose_loss_and_batch(config, objective, train)
     sampler = _sampler(config, objective, train)
-    if config.num_epochs:
-        config = replace(config, num_steps=max(1, math.ceil(round(config.num_epochs * sampler.steps_per_epoch, 6))))
+    config = choose_schedule(config, sampler.steps_per_epoch, validation)
     fingerprints = {
         "data rules": str(DATA_RULES),
         "problem rules": str(problem_rules),
@@ -78,26 +80,27 @@ def read_inputs(config: TrainConfig, base: Path, problem_rules: int = DATA_RULES
 
 
 def _sampler(config: TrainConfig, objective: Objective, train: RollOuts) -> Batches:
-    make = balanced_sampler(objective, config.head) if config.balance_labels else objective.sampler
-    sizes = config.total_batch_size, config.small_group_size
-    if not config.data_weights:
+    make = balanced_sampler(objective, config.model.head) if config.batches.balance_labels else objective.sampler
+    sizes = config.batches.total_batch_size, config.batches.small_group_size
+    if not config.batches.data_weights:
         return make(train.sampler_index, *sizes, config.seed)
     samplers = []
     for path, source in zip(paths_in(config.data_path), train.by_source(), strict=True):
         with located(path):
             samplers.append(make(source.sampler_index, *sizes, config.seed))
-    return MixedSampler(samplers, train.source_sizes, config.data_weights)
+    return MixedSampler(samplers, train.source_sizes, config.batches.data_weights)
 
 
 def _pass_rate(config: TrainConfig, train: RollOuts) -> float:
     """Of the batches as they would be without --balance-labels."""
     rates = [success(source.sampler_index.labels).mean() for source in train.by_source()]
-    return float(np.average(rates, weights=config.data_weights or None))
+    return float(np.average(rates, weights=config.batches.data_weights or None))
 
 
 def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
     """Read and check everything, and change nothing in the run folder."""
-    checkpoint, saved = checkpoints.newest_whole(config.run_folder, ranks) or (None, None)
+    checkpoint, saved = checkpoints.latest_intact(config.run_folder, ranks) or (None, None)
+    config = with_stored_settings(config, saved) if saved else config
 
     def load() -> Inputs:
         base, of_model = _find_base(config, checkpoint, saved)
@@ -106,10 +109,10 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
         return replace(inputs, fingerprints=of_model | inputs.fingerprints, checkpoint=checkpoint, saved=saved)
 
     inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.
-    if any(other != inputs.fingerprints for other in ranks.share(inputs.fingerprints)):
+    if any(other != inputs.fingerprints for other in ranks.all_gather(inputs.fingerprints)):
         raise UserError("the ranks see different data or models: the paths must hold the same files on every node")
     if saved:
-        check_changes(saved, inputs.config.settings, inputs.fingerprints)
+        check_changes(saved, inputs.config, inputs.fingerprints)
     if inputs.prompt_format is None:
         log.warning("%s has no tokenizer, so checkpoints will read ids only; --tokenizer-path adds one", inputs.base)
     return inputs
@@ -117,10 +120,10 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
 
 def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
-    folder = checkpoint if checkpoint and not config.lora_rank else inputs.base
-    model = load_trainable(folder, config, mapped=config.sharding == "fsdp" and ranks.size > 1)
+    folder = checkpoint if checkpoint and not config.model.lora_rank else inputs.base
+    model = load_trainable(folder, config, mapped=config.scale.sharding == "fsdp" and ranks.size > 1)
     stepwise = inputs.train.table.has_step_labels
-    balanced_from = _pass_rate(config, inputs.train) if config.balance_labels else None
+    balanced_from = _pass_rate(config, inputs.train) if config.batches.balance_labels else None
     trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks, stepwise, balanced_from)
     if checkpoint and saved:
         trainer.steps_taken = saved.step

@@ -21,7 +21,7 @@ class Shard(NamedTuple):
     first_row: int
 
 
-def own_shards(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Shard]:
+def local_shards(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Shard]:
     """The live rows that this rank holds of each split tensor, and its turn of those that all ranks hold."""
     shards = {}
     for number, (name, tensor) in enumerate(tensors.items()):

@@ -13,6 +13,7 @@ from verifier.data.rows.advice import advise
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag, located
 from verifier.training.config import TrainConfig
+from verifier.training.run.defaults import held_out_problems
 
 
 @dataclass
@@ -28,16 +29,26 @@ class Splitter:
     def load(self) -> tuple[RollOuts, RollOuts | None]:
         """The training set and the validation set."""
         config = self.config
-        if not config.data_weights:
-            return self._split(config.data_path, config.validation_data_path, config.eval_size)
+        if not config.batches.data_weights:
+            return self._split(config.data_path, config.validation.validation_data_path, config.validation.eval_size)
         paths = paths_in(config.data_path)
-        validation_paths = paths_in(config.validation_data_path) if config.validation_data_path else [""] * len(paths)
-        if len(config.data_weights) != len(paths) or len(validation_paths) != len(paths):
+        validation_paths = (
+            paths_in(config.validation.validation_data_path)
+            if config.validation.validation_data_path
+            else [""] * len(paths)
+        )
+        if len(config.batches.data_weights) != len(paths) or len(validation_paths) != len(paths):
             raise UserError(
                 f"--data-path has {len(paths)} paths, so --data-weights needs as many numbers, and "
                 "--validation-data-path, if it is given, as many paths"
             )
-        sizes = [max(2, round(config.eval_size * x / sum(config.data_weights))) for x in config.data_weights]
+        if "eval_size" not in config.given and config.validation.eval_every > 0 and not validation_paths[0]:
+            total = sum(len(self._load(choose_split(open_splits(path), "train")).problems) for path in paths)
+            config = self.config = config.changed(eval_size=held_out_problems(total, config.validation.eval_size))
+        sizes = [
+            max(2, round(config.validation.eval_size * x / sum(config.batches.data_weights)))
+            for x in config.batches.data_weights
+        ]
         trains, found = zip(*map(self._split, paths, validation_paths, sizes), strict=True)
         validations = [validation for validation in found if validation]
         trains = tuple(_apart(x, validations[:i] + validations[i + 1 :], paths[i]) for i, x in enumerate(trains))
@@ -46,28 +57,45 @@ class Splitter:
     def _split(self, path: str, validation_path: str | None, eval_size: int) -> tuple[RollOuts, RollOuts | None]:
         config, splits = self.config, open_splits(path)
         train = self._load(source := choose_split(splits, "train"), training=True)
-        advise(source, config)
-        if config.data_num_response:
-            _check_group_sizes(train, config.data_num_response)
-        if config.eval_every <= 0:
+        advise(source, config.columns)
+        if config.batches.data_num_response:
+            _check_group_sizes(train, config.batches.data_num_response)
+        if config.validation.eval_every <= 0:
             return train, None
         if validation_path:
             validation = self._load(choose_split(open_splits(validation_path), "validation", "test"))
         elif "validation" in splits and "train" in splits:
             validation = self._load(splits["validation"])
         else:
-            return _hold_out(train, eval_size, at_most_half=bool(config.data_weights))
+            return self._hold_out(train, eval_size)
         if len(validation.problems) > eval_size:
             log.info("Evaluating on %d of %d problems; --eval-size sets that", eval_size, len(validation.problems))
         validation = validation.split(eval_size)[0]
         _warn_of_overlap(train, validation)
         return train, validation
 
+    def _hold_out(self, data: RollOuts, wanted: int) -> tuple[RollOuts, RollOuts]:
+        total, mixing = len(data.problems), bool(self.config.batches.data_weights)
+        if total < 2:
+            raise UserError("one problem is too few to hold any out: pass --validation-data-path, or --eval-every 0")
+        if mixing:
+            wanted = min(wanted, total // 2)
+        elif "eval_size" not in self.config.given:
+            wanted = held_out_problems(total, wanted)
+            self.config = self.config.changed(eval_size=wanted)
+        count = wanted if wanted < total else total // 2
+        if count < wanted:
+            log.warning(f"--eval-size {wanted} would leave none of the {total} problems to train on: holding out half")
+        elif count > total // 2:
+            log.warning(f"--eval-size {wanted} holds out most of the {total} problems: lower it to train on more")
+        validation, train = data.split(count)
+        return train, validation
+
     def _load(self, source: Source, training: bool = False) -> RollOuts:
         config = self.config
-        table = open_token_table(source, config, self.prompt_format, self.problem_rules)
+        table = open_token_table(source, config.columns, self.prompt_format, self.problem_rules)
         data = load_roll_outs(
-            table, source.name, config.max_length, self.vocabulary, self.soft_labels, config.truncation
+            table, source.name, config.text.max_length, self.vocabulary, self.soft_labels, config.text.truncation
         )
         if (collected := self._format_of(table)) and training:
             if self.collected and self.collected.record != collected.record:
@@ -87,9 +115,9 @@ class Splitter:
         with located(table.place(0)):
             collected = given.as_collected(found[0])
         for name in ("system_prompt", "prompt_suffix", "chat_template_kwargs"):
-            if getattr(self.config, name) is not None and given.record.get(name) != collected.record.get(name):
+            if getattr(self.config.text, name) is not None and given.record.get(name) != collected.record.get(name):
                 raise UserError(f"{flag(name)} is not the one that the data was collected with")
-        if self.config.chat_template and given.template != collected.template:
+        if self.config.text.chat_template and given.template != collected.template:
             raise UserError("--chat-template is not the one that the data was collected with")
         return collected
 
@@ -97,8 +125,8 @@ class Splitter:
 def _apart(train: RollOuts, validations: list[RollOuts], path: str) -> RollOuts:
     """Without the problems that another source validates on."""
     held_out = [prompt for data in validations for prompt in data.index["prompt"][data.selected].tolist()]
-    shared = train.index["problem"][np.isin(train.index["prompt"], np.array(held_out, np.uint64))]
-    kept = train.only(np.setdiff1d(train.problems, shared))
+    in_both = train.index["problem"][np.isin(train.index["prompt"], np.array(held_out, np.uint64))]
+    kept = train.only(np.setdiff1d(train.problems, in_both))
     if not len(kept):
         raise UserError(f"every problem of {path} is one that another path validates on")
     if len(kept) < len(train):
@@ -106,20 +134,6 @@ def _apart(train: RollOuts, validations: list[RollOuts], path: str) -> RollOuts:
             "%s: %d roll-outs are left out, as another path validates on their problems", path, len(train) - len(kept)
         )
     return kept
-
-
-def _hold_out(data: RollOuts, wanted: int, at_most_half: bool) -> tuple[RollOuts, RollOuts]:
-    total = len(data.problems)
-    if total < 2:
-        raise UserError("one problem is too few to hold any out: pass --validation-data-path, or --eval-every 0")
-    wanted = min(wanted, total // 2) if at_most_half else wanted
-    count = wanted if wanted < total else total // 2
-    if count < wanted:
-        log.warning("--eval-size %d would leave none of the %d problems to train on: holding out half", wanted, total)
-    elif count > total // 2:
-        log.warning("--eval-size %d holds out most of the %d problems: lower it to train on more", wanted, total)
-    validation, train = data.split(count)
-    return train, validation
 
 
 def _warn_of_overlap(train: RollOuts, validation: RollOuts) -> None:

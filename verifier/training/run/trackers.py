@@ -14,7 +14,7 @@ from verifier.training.config import TrainConfig
 CLOSE_TIMEOUT = 60
 
 
-class Client(NamedTuple):
+class Backend(NamedTuple):
     log: Callable[[int, dict[str, float]], object]
     close: Callable[[], object]
 
@@ -38,8 +38,8 @@ class Tracker:
 
     def __init__(self, config: TrainConfig, settings: dict[str, Any], parent_id: str | None, step: int) -> None:
         # Neptune cannot log a step twice, so a resumed run is a fork. The others go on under their id.
-        self.id = parent_id if parent_id and config.tracker != "neptune" else uuid.uuid4().hex[:16]
-        self._name = config.tracker
+        self.id = parent_id if parent_id and config.reporting.tracker != "neptune" else uuid.uuid4().hex[:16]
+        self._name = config.reporting.tracker
         self._records: SimpleQueue[dict[str, float] | None] = SimpleQueue()
         start = Start(config, settings, self.id, parent_id, step)
         self._thread = threading.Thread(target=self._feed, args=[start], name="tracker", daemon=True)
@@ -57,7 +57,7 @@ class Tracker:
 
     def _feed(self, start: Start) -> None:
         try:
-            client = CLIENTS[self._name](start)
+            client = BACKENDS[self._name](start)
             try:
                 while record := self._records.get():
                     client.log(int(record["step"]), {name: x for name, x in record.items() if name != "step"})
@@ -69,7 +69,7 @@ class Tracker:
             )
 
 
-def _tensorboard(start: Start) -> Client:
+def _tensorboard(start: Start) -> Backend:
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(start.config.run_folder / "tensorboard"), purge_step=start.step, flush_secs=10)
@@ -80,18 +80,18 @@ def _tensorboard(start: Start) -> Client:
         for name, figure in figures.items():
             writer.add_scalar(name, figure, step)
 
-    return Client(add, writer.close)
+    return Backend(add, writer.close)
 
 
-def _wandb(start: Start) -> Client:
+def _wandb(start: Start) -> Backend:
     import wandb
 
     run = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "verifier"),
         id=start.id,
         resume="allow",
-        name=start.config.run_name,
-        tags=start.config.logger_tags,
+        name=start.config.saving.run_name,
+        tags=start.config.reporting.logger_tags,
         config=start.settings,
         allow_val_change=True,
         dir=start.config.run_folder,
@@ -99,10 +99,10 @@ def _wandb(start: Start) -> Client:
     )
     # wandb drops rows whose own step goes back, as it does after a kill, so charts use a column of ours.
     run.define_metric("*", step_metric="step")
-    return Client(lambda step, figures: run.log({"step": step, **figures}), run.finish)
+    return Backend(lambda step, figures: run.log({"step": step, **figures}), run.finish)
 
 
-def _neptune(start: Start) -> Client:
+def _neptune(start: Start) -> Backend:
     from neptune_scale import Run
 
     def warn(error: BaseException, _: float | None) -> None:
@@ -112,7 +112,7 @@ def _neptune(start: Start) -> Client:
     run = Run(
         project=os.environ.get("NEPTUNE_PROJECT", "local/verifier"),
         run_id=start.id,
-        experiment_name=start.config.run_name,
+        experiment_name=start.config.saving.run_name,
         log_directory=(start.config.run_folder / "neptune").resolve(),
         enable_console_log_capture=False,
         source_tracking_config=None,
@@ -120,9 +120,9 @@ def _neptune(start: Start) -> Client:
         **fork,
     )
     run.log_configs({f"config/{k}": v if isinstance(v, int | float) else str(v) for k, v in start.settings.items()})
-    if start.config.logger_tags:
-        run.add_tags(list(start.config.logger_tags))
-    return Client(lambda step, figures: run.log_metrics(figures, step=step), run.close)
+    if start.config.reporting.logger_tags:
+        run.add_tags(list(start.config.reporting.logger_tags))
+    return Backend(lambda step, figures: run.log_metrics(figures, step=step), run.close)
 
 
-CLIENTS = {"tensorboard": _tensorboard, "wandb": _wandb, "neptune": _neptune}
+BACKENDS = {"tensorboard": _tensorboard, "wandb": _wandb, "neptune": _neptune}

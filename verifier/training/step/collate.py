@@ -34,7 +34,7 @@ class MicroBatch(NamedTuple):
         return Load.of(self.tree, [term.targets.read for term in self.terms], context_parallel)
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     micro_batches: list[MicroBatch]
     """This rank's."""
     size: int
@@ -53,9 +53,9 @@ class Collator:
     """Every rank must make as many passes, as under FSDP."""
     share: bool
 
-    def batch(self, items: np.ndarray) -> Batch:
+    def batch(self, items: np.ndarray) -> StepBatch:
         """`items` are places among the selected roll-outs."""
-        return Batch([self.micro_batch(own) for own in self.rank_batches(items)], items.size)
+        return StepBatch([self.micro_batch(roll_outs) for roll_outs in self.rank_batches(items)], items.size)
 
     def rank_batches(self, items: np.ndarray) -> list[np.ndarray]:
         """The roll-outs of each of this rank's micro-batches. An empty one stands where the rank must join in idly."""

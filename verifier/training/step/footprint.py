@@ -35,13 +35,13 @@ class WeightBytes(NamedTuple):
         outside_gradient = trained - _count(model.layers, only_trained=True)
 
         next_token = output_gradient = 0
-        if config.lm_loss_weight:  # The output layer's cast and its gradient's parts, and one chunk's logits.
+        if config.loss.lm_loss_weight:  # The output layer's cast and its gradient's parts, and one chunk's logits.
             output_layer = model.config.vocab_size * model.backbone.width
-            output_gradient = 0 if config.lora_rank else 4 * output_layer
+            output_gradient = 0 if config.model.lora_rank else 4 * output_layer
             next_token = item * output_layer + output_gradient + 10 * CHUNK * model.config.vocab_size
 
         state = 4 * total + 12 * trained
-        if config.sharding == "fsdp" and ranks > 1:
+        if config.scale.sharding == "fsdp" and ranks > 1:
             # What is outside the layers is gathered in fp32, through a buffer of its size. So is each gradient
             # scattered. Two layers are gathered at a time, and one has a gradient while the last one's is sent.
             in_layer = 4 * outside + output_gradient + 2 * item * layer + (item + 4) * layer_gradient
@@ -76,7 +76,7 @@ class TokenBytes(NamedTuple):
 
     @classmethod
     def of(cls, model: ValueModel, config: TrainerConfig, flash: bool, fused: bool) -> Self:
-        backbone, item, ranks = model.backbone, model.compute_dtype.itemsize, config.context_parallel
+        backbone, item, ranks = model.backbone, model.compute_dtype.itemsize, config.scale.context_parallel
         layer = max((backbone.kept_bytes(x, item) for x in model.layers), default=16 * backbone.width)
         mlp = min((backbone.mlp_bytes(x, item) for x in model.layers), default=0)
         shape = max(backbone.attention.values(), key=lambda x: x.heads * x.dim, default=Attention(0, 0, 0))

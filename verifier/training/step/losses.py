@@ -15,6 +15,8 @@ from verifier.models.head_record import Scale
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective, Outcome, Output, Pairwise, Targets
+from verifier.objectives.balance import Balanced
+from verifier.objectives.last_token import LastToken
 from verifier.objectives.next_token import NextToken
 from verifier.objectives.prompt_value import WEIGHT as PROMPT_WEIGHT
 from verifier.objectives.prompt_value import PromptValue
@@ -29,18 +31,18 @@ from verifier.training.step.recompute import RecomputePlan, in_chunks
 
 
 def choose_objective(config: TrainerConfig, base: Path) -> Objective:
-    """From Python, `config.objective` may be the class or the object itself."""
-    if not config.objective:
+    """From Python, `config.loss.objective` may be the class or the object itself."""
+    if not config.loss.objective:
         head = head_kind(config, base)
-        return Pairwise() if config.train_bt_model else Regression() if head == "linear" else Outcome()
-    named: Any = config.objective
+        return Pairwise() if config.loss.train_bt_model else Regression() if head == "linear" else Outcome()
+    named: Any = config.loss.objective
     named = import_named(named, "--objective") if isinstance(named, str) else named
     try:
         objective = named() if isinstance(named, type) else named
     except TypeError as error:
-        raise UserError(f"--objective {config.objective} cannot be made: {error}") from error
+        raise UserError(f"--objective {config.loss.objective} cannot be made: {error}") from error
     if not isinstance(objective, Objective):
-        raise UserError(f"--objective {config.objective} is not a verifier.objectives.Objective")
+        raise UserError(f"--objective {config.loss.objective} is not a verifier.objectives.Objective")
     return objective
 
 
@@ -51,13 +53,24 @@ class Loss(NamedTuple):
 
 
 def step_losses(
-    objective: Objective, model: ValueModel, scale: Scale, prompt_format: PromptFormat | None, config: TrainerConfig
+    objective: Objective,
+    model: ValueModel,
+    scale: Scale,
+    prompt_format: PromptFormat | None,
+    config: TrainerConfig,
+    balanced_from: float | None = None,
 ) -> list[Loss]:
     """The objective, and then the auxiliary losses that are on."""
     losses = [Loss("train/loss", objective, 1)]
-    if config.lm_loss_weight:
-        losses.append(Loss("train/lm_loss", NextToken(model), config.lm_loss_weight))
-    if config.prompt_value:
+    if config.loss.last_token_weight:
+        if scale != "logit":
+            raise UserError("--last-token-weight needs a head that gives logits")
+        losses.append(Loss("train/last_token_loss", LastToken(), config.loss.last_token_weight))
+    if balanced_from:
+        losses = [loss._replace(objective=Balanced(loss.objective, balanced_from)) for loss in losses]
+    if config.loss.lm_loss_weight:
+        losses.append(Loss("train/lm_loss", NextToken(model), config.loss.lm_loss_weight))
+    if config.loss.prompt_value:
         ending = prompt_format.generation_prompt_ids if prompt_format else np.empty(0)
         losses.append(Loss("train/prompt_loss", PromptValue(scale, ending), PROMPT_WEIGHT))
     return losses
@@ -66,15 +79,6 @@ def step_losses(
 class Term(NamedTuple):
     objective: Objective
     targets: Targets
-
-
-class Result(NamedTuple):
-    losses: Tensor
-    """For each term, the sum over its items."""
-    hidden: Tensor
-    """At the last token of each watched run."""
-    logits: Tensor
-    """At each watched token."""
 
 
 class LossModel(nn.Module):
@@ -88,12 +92,14 @@ class LossModel(nn.Module):
         self,
         tree: Tree,
         terms: Sequence[Term],
-        watched: Sequence[np.ndarray] = (),
         recompute: RecomputePlan | None = None,
         dropout: float = 0.0,
         seed: int = 0,
-    ) -> Result:
-        """Every rank of a context group gets the same result, and its own tokens' part of the gradient."""
+    ) -> Tensor:
+        """For each term, the sum of its items' losses.
+
+        Every rank of a context group gets the same result, and its own tokens' part of the gradient.
+        """
         tree = tree.split_over(self.context)
         drop = TokenDropout(tree, self.model.backbone.width, dropout, seed) if dropout else None
 
@@ -104,23 +110,13 @@ class LossModel(nn.Module):
             return in_chunks(logits, hidden) if recompute and recompute.chunked else logits(hidden, slice(None))
 
         reads = [term.targets.read for term in terms]
-        if watched:
-            reads += [np.array([run[-1] for run in watched]), np.concatenate(watched)]
         held = [read[tree.split.holds(read)] for read in reads]
         hidden = self.model.hidden_states(tree, np.concatenate(held), recompute=recompute)
-        outputs = [
-            SplitOutput(part, partial(head, tokens), tree, read)
-            for part, tokens, read in zip(hidden.split([len(x) for x in held]), held, reads, strict=True)
-        ]
-        losses = [
-            item_losses(objective, output, targets.moved(tree.to_device)).sum().double()
-            for (objective, targets), output in zip(terms, outputs, strict=False)
-        ]
-        summed = torch.stack(losses) if losses else torch.zeros(0)
-        if not watched:
-            return Result(summed, torch.zeros(0), torch.zeros(0))
-        at_ends, at_each = outputs[len(terms) :]
-        return Result(summed, at_ends.hidden, at_each.logits)
+        losses = []
+        for (objective, targets), tokens, states in zip(terms, held, hidden.split([*map(len, held)]), strict=True):
+            output = SplitOutput(states, partial(head, tokens), tree, targets.read)
+            losses.append(item_losses(objective, output, targets.moved(tree.to_device)).sum().double())
+        return torch.stack(losses)
 
 
 def item_losses(objective: Objective, output: Output, targets: Targets) -> Tensor:

@@ -38,7 +38,7 @@ class Hardware(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Ranks, dtype: torch.dtype) -> Self:
-        free = min(ranks.share(free_bytes(ranks.device))) if is_gpu(ranks.device) else None
+        free = min(ranks.all_gather(free_bytes(ranks.device))) if is_gpu(ranks.device) else None
         return cls(ranks.size, free, has_flash_kernel(ranks.device, dtype))
 
 
@@ -130,30 +130,32 @@ def estimate_memory(model: ValueModel, config: TrainerConfig, hardware: Hardware
     """Call it before the model is sharded or moved."""
     backbone = model.backbone
     flash = hardware.flash and backbone.shares and all(flash_takes(x.dim) for x in backbone.attention.values())
-    fused = flash or (backbone.shares and hardware.gpu_bytes is None and not config.attention_dropout)
+    fused = flash or (backbone.shares and hardware.gpu_bytes is None and not config.model.attention_dropout)
     weights, token = WeightBytes.of(model, config, hardware.ranks), TokenBytes.of(model, config, flash, fused)
-    layers = max(1, len(model.layers) - config.freeze_layers)
+    layers = max(1, len(model.layers) - config.model.freeze_layers)
 
     allowance = tight = float(_CPU_ALLOWANCE)
     if hardware.gpu_bytes is not None:
         allowance = _GPU_ALLOWANCE * (hardware.gpu_bytes - weights.most)
         tight = _GPU_TIGHT * hardware.gpu_bytes - weights.most
-    if config.activation_gib is not None:
-        allowance = config.activation_gib * 2**30
+    if config.scale.activation_gib is not None:
+        allowance = config.scale.activation_gib * 2**30
 
     tokens = _CPU_TOKENS
     if hardware.gpu_bytes is not None:  # As many as fit, since only roll-outs in one micro-batch share their prefix.
         kept = token.attention
-        if not config.gradient_checkpointing:
+        if not config.scale.gradient_checkpointing:
             kept = token.layer if token.modelled else math.inf
         fitting = allowance / (layers * (token.stream + kept) + 4 * token.layer)  # with room for forks and the head
-        tokens = config.context_parallel * int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], fitting)))
-    tokens, keys = config.micro_batch_tokens or tokens, math.inf
+        tokens = config.scale.context_parallel * int(max(_GPU_TOKENS[0], min(_GPU_TOKENS[1], fitting)))
+    tokens, keys = config.scale.micro_batch_tokens or tokens, math.inf
     if hardware.gpu_bytes is not None and token.key:
         keys = max(tokens, _GPU_KEYS * (hardware.gpu_bytes - weights.most) / (token.key + token.key_gradient))
-    budget = Budget(tokens, config.micro_batch_size if backbone.shares else 1, model.pair_cost, keys)
+    budget = Budget(tokens, config.scale.micro_batch_size if backbone.shares else 1, model.pair_cost, keys)
     lean = _lean_plans(model)
-    return Memory(budget, weights, token, layers, config.gradient_checkpointing, allowance, max(tight, allowance), lean)
+    return Memory(
+        budget, weights, token, layers, config.scale.gradient_checkpointing, allowance, max(tight, allowance), lean
+    )
 
 
 def check_weights_fit(memory: Memory, hardware: Hardware) -> None:

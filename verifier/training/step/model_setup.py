@@ -1,6 +1,5 @@
 """From the options to the model that trains: its head, its adapters, and what is frozen."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -30,28 +29,31 @@ Config = TypeVar("Config", bound=TrainerConfig)
 
 def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     """`config`, checked against the model in `base`, with the defaults that depend on that."""
-    check_length(text := load_config(base, config.keep_layers), config.max_length)
-    check_context_parallel(Backbone.of(text, config.max_length), config.context_parallel)
-    own, kind = head_of(base), head_kind(config, base)
-    kept = own if own and own.ours and own.kind == kind else None
+    check_length(text := load_config(base, config.model.keep_layers), config.text.max_length)
+    check_context_parallel(Backbone.of(text, config.text.max_length), config.scale.context_parallel)
+    saved_head, kind = head_of(base), head_kind(config, base)
+    kept = saved_head if saved_head and saved_head.ours and saved_head.kind == kind else None
     labels: Any = kept and kept.labels
-    if labels and config.num_labels not in (None, labels):
-        raise UserError(f"{base} has a head with {labels} labels, and --num-labels is {config.num_labels}")
+    if labels and config.model.num_labels not in (None, labels):
+        raise UserError(f"{base} has a head with {labels} labels, and --num-labels is {config.model.num_labels}")
     if labels not in (None, 1, 3):
         raise UserError(f"{base} has a head with {labels} labels, and training needs 1 or 3")
     if kind == "linear":
-        if config.num_labels == 3 or config.train_bt_model:
+        if config.model.num_labels == 3 or config.loss.train_bt_model:
             raise UserError("a linear head is regressed on the outcome: it has one label, and takes no pairs")
         stock_token_classifier(text)  # which it will be saved as
-    if own and not kept:
-        log.warning(f"the head of {base} ({own.kind}, {own.labels} labels) is replaced by a new, random {kind} head")
-    if kept and config.keep_layers and config.keep_layers < (depth := load_config(base).num_hidden_layers):
+    if saved_head and not kept:
         log.warning(
-            f"the head of {base} was trained on layer {depth}, and has to learn layer {config.keep_layers} anew"
+            f"the head of {base} ({saved_head.kind}, {saved_head.labels} labels) "
+            f"is replaced by a new, random {kind} head"
         )
-    labels = labels or config.num_labels or (1 if kind == "linear" else objective.default_labels)
-    return replace(
-        config, head=kind, num_labels=labels, lora_rank=config.lora_rank or (16 if config.use_dora else None)
+    if kept and config.model.keep_layers and config.model.keep_layers < (depth := load_config(base).num_hidden_layers):
+        log.warning(
+            f"the head of {base} was trained on layer {depth}, and has to learn layer {config.model.keep_layers} anew"
+        )
+    labels = labels or config.model.num_labels or (1 if kind == "linear" else objective.default_labels)
+    return config.changed(
+        head=kind, num_labels=labels, lora_rank=config.model.lora_rank or (16 if config.model.use_dora else None)
     )
 
 
@@ -61,12 +63,12 @@ def check_context_parallel(backbone: Backbone, ranks: int) -> None:
 
 
 def head_kind(config: TrainerConfig, base: Path) -> Literal["mlp", "linear"]:
-    own = head_of(base)
-    return config.head or (own.kind if own and own.ours else "mlp")
+    saved_head = head_of(base)
+    return config.model.head or (saved_head.kind if saved_head and saved_head.ours else "mlp")
 
 
 def new_head(config: TrainerConfig) -> Head:
-    return Head(config.num_labels or 3, config.head or "mlp")
+    return Head(config.model.num_labels or 3, config.model.head or "mlp")
 
 
 def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwise: bool) -> HeadRecord:
@@ -79,10 +81,10 @@ def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwis
             f"the linear head's output will be read as the value itself. If {type(objective).__name__} takes it "
             'for a logit, give the class `output_is = "logit"`'
         )
-    if config.prompt_value and not objective.gives_probabilities:
+    if config.loss.prompt_value and not objective.gives_probabilities:
         raise UserError("--prompt-value needs values that estimate the labels, and a loss on pairs only ranks them")
     tokens: Tokens = "steps" if stepwise else tokens_read(objective)
-    return HeadRecord(tokens, scale, config.max_length, config.truncation, config.prompt_value)
+    return HeadRecord(tokens, scale, config.text.max_length, config.text.truncation, config.loss.prompt_value)
 
 
 def tokens_read(objective: Objective) -> Tokens:
@@ -95,9 +97,14 @@ def tokens_read(objective: Objective) -> Tokens:
 
 
 def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
-    tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
+    tokenizer = find_model(config.text.tokenizer_path, weights=False) if config.text.tokenizer_path else None
     return PromptFormat.load(
-        base, tokenizer, config.system_prompt, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
+        base,
+        tokenizer,
+        config.text.system_prompt,
+        config.text.prompt_suffix,
+        config.text.chat_template_kwargs,
+        config.text.chat_template,
     )
 
 
@@ -106,9 +113,14 @@ def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) ->
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         model = load_model(
-            folder, new_head(config), config.attention_dropout, config.max_length, mapped, config.keep_layers
+            folder,
+            new_head(config),
+            config.model.attention_dropout,
+            config.text.max_length,
+            mapped,
+            config.model.keep_layers,
         )
-        if config.lm_loss_weight:
+        if config.loss.lm_loss_weight:
             model.lm_head = _output_layer(folder, config, model, mapped)
         choose_trained(model, config)
     return model
@@ -119,23 +131,23 @@ def _output_layer(folder: Path, config: TrainerConfig, model: ValueModel, mapped
     try:
         return load_lm_head(folder, mapped)
     except UserError:
-        if not config.lm_head_path:
+        if not config.loss.lm_head_path:
             raise
-    check_has_weights(source := find_model(config.lm_head_path))
+    check_has_weights(source := find_model(config.loss.lm_head_path))
     layer = load_lm_head(source, mapped)
     if not layer or layer.weight.shape != (model.config.vocab_size, model.backbone.width):
         raise UserError(
-            f"{config.lm_head_path} has no output layer that fits {folder}: give the model that it began as"
+            f"{config.loss.lm_head_path} has no output layer that fits {folder}: give the model that it began as"
         )
     return layer
 
 
 def choose_trained(model: ValueModel, config: TrainerConfig) -> None:
-    if config.lora_rank:
-        add_adapters(model, config.lora_rank, config.use_dora)
-    if config.freeze_layers > len(model.layers):
-        raise UserError(f"--freeze-layers is {config.freeze_layers}, and the backbone has {len(model.layers)}")
-    if config.freeze_layers:
+    if config.model.lora_rank:
+        add_adapters(model, config.model.lora_rank, config.model.use_dora)
+    if config.model.freeze_layers > len(model.layers):
+        raise UserError(f"--freeze-layers is {config.model.freeze_layers}, and the backbone has {len(model.layers)}")
+    if config.model.freeze_layers:
         embeddings = [module for module in model.model.modules() if isinstance(module, nn.Embedding)]
-        for module in [*embeddings, *model.layers[: config.freeze_layers]]:
+        for module in [*embeddings, *model.layers[: config.model.freeze_layers]]:
             module.requires_grad_(False)

@@ -32,7 +32,7 @@ def distribute(model: LossModel, sharding: str, ranks: Ranks, idle: MicroBatch) 
         )
     # DDP regroups its buckets after the first pass, which changes the order of its sums. With that pass
     # made here, a resumed run adds up exactly as an unbroken one does.
-    replica(idle.tree, idle.terms).losses.sum().backward()
+    replica(idle.tree, idle.terms).sum().backward()
     model.zero_grad()
     return replica
 

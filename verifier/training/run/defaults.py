@@ -1,0 +1,118 @@
+"""The defaults that follow the data. With as many roll-outs as the paper's run draws, each is the paper's."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from verifier.data.batching.dataset import RollOuts
+from verifier.data.labels import success
+from verifier.models.backbone import TREE_FAMILIES
+from verifier.objectives import Objective, Outcome, Pairwise
+from verifier.runtime.console import log
+from verifier.runtime.errors import flag
+from verifier.training.config import FROM_DATA, TrainConfig
+
+_PAPER = TrainConfig()
+_PAPERS_ROLL_OUTS = _PAPER.optimizer.num_steps * _PAPER.batches.total_batch_size
+_LITTLE_DATA = 10_000
+_LOPSIDED = 0.25
+"""Below this fraction of the rarer outcome, most of a batch teaches only the pass rate."""
+_LONG_ROLL_OUT = 32
+"""From this many tokens on, the last is too small a part of the loss for a short run to learn it."""
+
+
+def held_out_problems(problems: int, at_most: int) -> int:
+    """A tenth, or up to a fifth where that is under 32."""
+    return min(at_most, max(1, problems // 10, min(32, problems // 5)))
+
+
+def choose_frozen_layers(config: TrainConfig, backbone: Any, train: RollOuts) -> TrainConfig:
+    """Little data trains the top third of the layers, or eight, in about half the time and memory."""
+    if len(train) >= _LITTLE_DATA or config.model.lora_rank or backbone.model_type not in TREE_FAMILIES:
+        return config
+    depth = backbone.num_hidden_layers
+    return config.with_defaults(freeze_layers=max(0, depth - max(8, depth // 3)))
+
+
+def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: RollOuts) -> TrainConfig:
+    correct, failed = outcome_counts(train)
+    pairs = int(np.minimum(correct, failed).sum())
+    short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.table.has_step_labels
+    roll_out_tokens = np.median(train.lengths(train.selected) - train.index["start"][train.selected])
+
+    rarer = min(correct.sum(), failed.sum())
+    lopsided = 0 < rarer < _LOPSIDED * len(train) and pairs >= rarer / 2  # Balancing keeps only what is in a pair.
+    pulled_to_a_half = isinstance(objective, Pairwise) and objective.gives_probabilities and pairs > 0
+    balance = ((short_run and lopsided) or pulled_to_a_half) and _can_balance(config, objective, train)
+    config = config.with_defaults(
+        balance_labels=bool(balance), last_token_weight=float(short_run and roll_out_tokens >= _LONG_ROLL_OUT)
+    )
+    epoch = 2 * pairs if config.batches.balance_labels else len(train)
+    return config.with_defaults(total_batch_size=batch_size(epoch, objective.item_size))
+
+
+def batch_size(epoch: int, item_size: int) -> int:
+    """The power of two from 16 to 128 that leaves an epoch 1,000 steps, in whole items."""
+    size = min(max(16, 2 ** int(math.log2(max(1, epoch / 1000)))), _PAPER.batches.total_batch_size)
+    return item_size * math.ceil(size / item_size)
+
+
+def choose_schedule(config: TrainConfig, steps_per_epoch: float, validation: RollOuts | None) -> TrainConfig:
+    if epochs := config.batches.num_epochs:
+        config = config.changed(num_steps=max(1, math.ceil(round(epochs * steps_per_epoch, 6))))
+    else:  # One epoch, or up to three where that is under 100 steps.
+        steps = math.ceil(max(steps_per_epoch, min(100, 3 * steps_per_epoch)))
+        config = config.with_defaults(num_steps=min(steps, _PAPER.optimizer.num_steps))
+
+    steps = config.optimizer.num_steps
+    cost = len(validation or ()) / 3 / config.batches.total_batch_size  # in steps, as it has no backward pass
+    every = min(math.ceil(np.clip(2 * cost, steps / 4, steps / 2)), _PAPER.validation.eval_every)
+    if "save_every" in config.given:
+        config = config.with_defaults(eval_every=_in_step_with(config.saving.save_every, every))
+    else:
+        config = config.with_defaults(eval_every=every)
+        config = config.with_defaults(save_every=_in_step_with(config.validation.eval_every, every))
+    return config.with_defaults(best_by="auroc_within" if validation and mixed_problems(validation) else "loss")
+
+
+def show_chosen(config: TrainConfig) -> None:
+    chosen = {name: config.flat[name] for name in config.marked(FROM_DATA) if name not in config.given}
+    words = [flag(name) if x is True else f"{flag(name)} {x}" for name, x in chosen.items() if x]
+    if words:
+        log.info("Chosen from the data: %s", " ".join(words))
+
+
+def _in_step_with(other: int, wanted: int) -> int:
+    """An interval near `wanted` that divides `other` or is a multiple of it, as only validated checkpoints compete."""
+    if other <= 0:
+        return wanted
+    return next((n for n in range(wanted, wanted // 2, -1) if n % other == 0 or other % n == 0), other)
+
+
+def _can_balance(config: TrainConfig, objective: Objective, train: RollOuts) -> bool:
+    index, batches = train.sampler_index, config.batches
+    return not (
+        (index.labels % 1).any()
+        or index.in_pair.any()
+        or train.table.has_step_labels
+        or batches.data_weights
+        or batches.total_batch_size % 2
+        or config.loss.prompt_value
+        or config.model.head == "linear"
+        or objective.output_is == "value"
+        or type(objective).sampler not in (Objective.sampler, Pairwise.sampler)
+    )
+
+
+def outcome_counts(data: RollOuts) -> tuple[np.ndarray, np.ndarray]:
+    """For each problem, its correct roll-outs and its others."""
+    problems = data.sampler_index.problems
+    correct = np.bincount(problems, success(data.sampler_index.labels) == 1)
+    return correct, np.bincount(problems) - correct
+
+
+def mixed_problems(data: RollOuts) -> int:
+    """How many problems have roll-outs whose labels differ."""
+    problems, targets = data.sampler_index.problems, success(data.sampler_index.labels)
+    return len(np.unique(problems[1:][(np.diff(problems) == 0) & (np.diff(targets) != 0)]))
