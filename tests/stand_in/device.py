@@ -44,7 +44,7 @@ def _register_device():
         device=lambda *_: contextlib.nullcontext(),
         synchronize=lambda *_: None,
         get_device_name=lambda *_: "stand-in",
-        get_device_capability=lambda *_: (9, 0),
+        get_device_capability=lambda device=None: (9, 0),
         get_amp_supported_dtype=lambda: [torch.bfloat16],
         mem_get_info=lambda *_: (MEMORY, MEMORY),
         **dict.fromkeys(["memory_allocated", "max_memory_allocated"], lambda *_: 0),
@@ -126,6 +126,7 @@ def _show_transformers_an_h100():
     for module in (transformers.quantizers.quantizer_finegrained_fp8, transformers.quantizers.quantizer_mxfp4):
         module.torch = TorchWithCuda()
     transformers.quantizers.quantizer_mxfp4.is_triton_available = lambda *_: True
+    transformers.quantizers.quantizer_mxfp4.get_current_accelerator = lambda: torch.device("cuda")
 
 
 _register_device()
