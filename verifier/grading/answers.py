@@ -15,7 +15,7 @@ from verifier.data.reasoning import after_reasoning
 from verifier.grading import choices, formulas, words
 from verifier.grading.claims import Firmness
 from verifier.grading.notation import in_digits, in_latex
-from verifier.grading.replies import last_box, stated_answer, without_tool_use
+from verifier.grading.replies import as_plain_text, last_box, stated_answer, without_tool_use
 from verifier.runtime.errors import UserError
 
 TIME_LIMIT = 5
@@ -26,6 +26,8 @@ _END_TOKEN = re.compile(r"<[^<>\s]{2,40}>\Z")
 _SENTENCE = re.compile(r"(?i)\banswer\b|(?<![\\a-z])[a-z]{2,} [a-z]{2,} [a-z]{2,}")
 _LETTERS = re.compile(r"[A-Z](?: ?[A-Z])+|(?![xyz]+\Z)[A-Za-z]{3}[A-Za-z ]*")
 _GLOSSED = re.compile(r"(?i)\A[^\\\d]*\b(?:is|was|are)\b[^\\\d]*\Z|(?<![\\{])\b(?:or|not|maybe|because)\b[^\\]*\Z")
+_OPERATOR = re.compile(r"[-+/^\\]|\b[a-z]!|[a-z]\(")
+_WORD_OR_LABEL = re.compile(r"(?<![\\a-z])[A-Za-z]{3}|[^\x00-\u036f]|\A\(?[A-Ja-j][).:]")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _DECIMAL = re.compile(r"-?\d*\.(\d+)")
 _BASE = re.compile(r"\d[\dA-F]*\)?_\{?(?:\\text\{)?(\w+)")
@@ -91,6 +93,8 @@ def extract(completion: str, opened: bool = False) -> str | None:
 def same(expected: str, reply: str) -> bool:
     """Whether a reply's final part gives the expected answer, which is a choice, words or a formula."""
     choice, gold_words = _type_of(expected)
+    if (gold_words or (choice and len(choice.letters) == 1 and not choice.value)) and _boxes_algebra(reply):
+        choice = gold_words = None
     if choice:
         if given := choices.stated_choice(reply, also=choice.letters):
             return choices.same_choice(choice, given)
@@ -104,7 +108,13 @@ def same(expected: str, reply: str) -> bool:
 
 @lru_cache(maxsize=1024)
 def _type_of(expected: str) -> tuple[choices.Choice | None, str | None]:
-    return choices.gold_choice(expected), words.gold_words(expected)
+    return choices.gold_choice(expected), None if _boxes_algebra(expected) else words.gold_words(expected)
+
+
+def _boxes_algebra(text: str) -> bool:
+    """In n-1 and -A, the signs are no punctuation, and the letters are no words or options."""
+    box = as_plain_text(last_box(text) or "")
+    return bool(_OPERATOR.search(box)) and not _WORD_OR_LABEL.search(box)
 
 
 @lru_cache(maxsize=1024)

@@ -73,14 +73,15 @@ def read(text: str, mentions: Iterable[Mention]) -> Reading:
     for previous, claim, following in zip([None, *claims], claims, [*claims[1:], None], strict=False):
         found = wording.VERDICT.match(text, claim.end)
         verdict, verdict_words = (found.lastgroup, found[0]) if found else (None, "")
+        before = text[max(0, claim.start - 30) : claim.start]
         cued = cued or bool(previous and wording.CUE.search(text, previous.end, claim.start))
         claim.firmness = _firmness(text, claim, verdict, final)
         is_guess = "guess" in (claim.lead, verdict)
         if (claim.firmness or is_guess) and claim.firmness < Firmness.BOXED and _is_not_its_view(text, claim.start):
             denies = True
-        elif _is_denied(claim, verdict, text[claim.end : claim.end + len(verdict_words) + 12]):
+        elif _is_denied(claim, verdict, before, text[claim.end : claim.end + len(verdict_words) + 12]):
             denies = True
-            if "answer" in text[max(0, claim.start - 30) : claim.start]:  # What came before was no answer either.
+            if "answer" in before:  # What came before was no answer either.
                 passing = []
             if final and cued and claim.values == final.values:
                 final, passing = None, []
@@ -150,12 +151,12 @@ def _firmness(text: str, claim: Claim, verdict: str | None, final: Claim | None)
     return max(by_place, Firmness(implied))
 
 
-def _is_denied(claim: Claim, verdict: str | None, after: str) -> bool:
-    """Of a stated answer, "is not even" or "is false" may be what was asked for."""
-    if claim.lead == "denial" or verdict == "withdrawal":
+def _is_denied(claim: Claim, verdict: str | None, before: str, after: str) -> bool:
+    """Of a stated answer, "is not even" or "is false" may be what was asked for, as may "all except" of a box."""
+    is_box = claim.firmness == Firmness.BOXED
+    if verdict == "withdrawal" or (claim.lead == "denial" and (not is_box or wording.DENIES_BOX.search(before))):
         return True
-    is_stated = claim.lead == "answer" or (claim.firmness == Firmness.BOXED and not wording.WRONG.search(after))
-    return verdict == "denial" and not is_stated
+    return verdict == "denial" and claim.lead != "answer" and (not is_box or bool(wording.WRONG.search(after)))
 
 
 def _is_not_its_view(text: str, start: int) -> bool:

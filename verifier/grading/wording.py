@@ -47,8 +47,8 @@ _GUESS = (
 # A lead counts only if nothing but `_BEFORE_VALUE` follows it. The leftmost wins.
 _LEADS = {
     "box": "⟦",
-    "denial": r"(?:not|never|cannot|\w+n't|nicht|pas|no es)(?: (?:equal|even|choose|pick|say)|(?![.,!:]| is\b))"
-    r"|no longer|(?<=\A )over|neither|nor|不是|≠|\\neq?|!="
+    "denial": r"(?:not|never|cannot|\w+n't|nicht|pas|no es)(?: (?:equal|even|choose|pick|say)|(?![.,!:]|(?: be)? is\b))"
+    r"|no longer|(?<=\A )over|neither(?!:| is\b)|nor|不是|≠|\\neq?|!="
     r"|(?:rather|other|(?:answer\W+(?:is )?|it is |it's )(?:more|less|greater|fewer)) than"
     r"|answer\W+(?:is )?at (?:least|most)|instead of|except|anything but|unlike|exclud\w+|eliminat\w+"
     r"|rul\w+ out|reject\w*",
@@ -117,6 +117,7 @@ NOT_ITS_VIEW = re.compile(
 )
 CONDITION = re.compile(r"(?i)\b(?:if|unless|had|initially|originally|at first)\b")
 CUE = re.compile(rf"(?i)\b(?:{CORRECTION}|mistake|reconsider\w*|re-?check\w*|re-?read\w*|changed? my)\b")
+DENIES_BOX = re.compile(r"(?i)answer|(?:not|n't|never|instead of|rather than)(?: \w+){0,2}\W*\Z")
 WRONG = re.compile(r"(?i)wrong|incorrect|mistake|(?:not|n't)(?: be)? (?:right|correct|the ans)")
 _INTERJECTION = r"(?:(?:but|no|wait|hm+|actually|oops|sorry)\W+)"
 CALLS_IT_WRONG = re.compile(
@@ -125,11 +126,12 @@ CALLS_IT_WRONG = re.compile(
     rf"|{_INTERJECTION}+(?:that|this|it)(?:'s| is| was) incorrect)"
 )
 MISTAKE = re.compile(
-    r"(?i)\bI (?:was wrong|made an? (?:\w+ )?(?:mistake|error)|forgot|mis(?:read|counted|calculated))"
-    r"(?![^.]{0,40}(?:earlier|before|at first|initially|previous))"
+    r"(?i)(?<!if )(?<!whether )(?<!case )(?<!unless )(?<!n't think )"
+    r"\bI (?:was wrong|made an? (?:\w+ )?(?:mistake|error)|forgot|mis(?:read|counted|calculated))"
+    r"(?! to (?:mention|say)|[^.]{0,40}(?:earlier|before|at first|initially|previous))"
 )
 TAKEN_BACK = re.compile(
     r"(?i)\bI (?:take (?:that|it) back|(?:really )?(?:don't know|do not know|can(?:'t|not) tell|have no idea)"
-    r"(?! why| how))"
+    r"(?= ?[^\w\s]|\s*\Z|\n| (?:the answer|which|for (?:sure|certain)|though)))"
     r"|\b(?:scratch that|never mind|(?:no|wait|actually), the (?:\w+ )?answer is)"
 )

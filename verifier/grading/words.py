@@ -90,7 +90,7 @@ def _yes_or_no(text: str) -> Iterator[Mention]:
 
 def _mentions(text: str, gold: str) -> list[Mention]:
     """The gold words where they stand whole, and whatever else is offered in an answer's place."""
-    spelling = r"\W{0,3}".join(map(re.escape, gold.split()))
+    spelling = r"(?:[^\w+*/^=]|_){0,3}".join(map(re.escape, gold.split()))
     first, mentions = _skip(_START, text, 0), []
     leads = [found.span() for found in _ANOTHER.finditer(text)]
     for found in re.finditer(rf"(?i)(?<![a-z\d-])(?<![a-z]'){spelling}{_WHOLE}", text):
@@ -125,7 +125,7 @@ def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
 
 
 def _normalised(text: str) -> str:
-    return _ARTICLE.sub("", " ".join(re.findall(r"\w+", _without_accents(text).lower())))
+    return _ARTICLE.sub("", " ".join(re.findall(r"[^\W_]+", _without_accents(text).lower())))
 
 
 def _without_accents(text: str) -> str:
