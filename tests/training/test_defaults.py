@@ -1,6 +1,7 @@
 """What `verifier train` chooses when it is given only a model and data."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -117,6 +118,45 @@ def test_a_run_prints_and_stores_its_choices_and_validates_before_it_trains(lm, 
     validated = [line for line in makers.read_jsonl(run / "metrics.jsonl") if "val/loss" in line]
     assert [line["step"] for line in validated] == [0, 3, 6, 9, 12]
     assert f"is {find_model(run).name}," in shown and f"{validated[0]['val/auroc_within']:.3f} before" in shown
+
+
+def test_a_warm_start_holds_out_only_problems_that_its_model_has_not_trained_on(train, tmp_path):
+    def trained(run):
+        return set(json.loads((find_model(run) / "trained_prompts.json").read_text()))
+
+    first = train(data_path=write(tmp_path / "old.jsonl", 30, [0, 1]), eval_every=0, num_steps=1)
+    data = write(tmp_path / "new.jsonl", 34, [0, 1])
+    flags = {"model_path": first, "data_path": data, "output_dir": tmp_path / "warm", "disable_lr_schedule": True}
+    train(num_steps=2, **flags)
+    warm = train(num_steps=4, **flags)  # and resumes with them
+    assert column(warm, "val/n_rollouts") == [8] * 3 and trained(warm) == trained(first)
+
+
+def test_one_preference_does_not_change_the_loss(lm, tmp_path):
+    pair = makers.write_jsonl(tmp_path / "pair.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}])
+    with pytest.raises(ValueError, match="say which is better"):
+        chosen(lm, write(tmp_path / "d.jsonl", 10, [0, 1]), validation_data_path=str(pair))
+
+
+def test_no_source_is_seen_more_than_ten_times(lm, tmp_path):
+    paths = write(tmp_path / "large.jsonl", 1000, [0, 1]), write(tmp_path / "small.jsonl", 4, [0, 1])
+    found = chosen(lm, ",".join(map(str, paths)), data_weights=(1, 1), eval_every=0)
+    assert found["num_steps"] == 10  # Each step draws all 8 roll-outs of the small one.
+
+
+def test_a_dry_run_plans_the_run_that_would_resume(train, settings, capsys):
+    run = train(num_steps=2, lora_rank=2)
+    capsys.readouterr()
+    launch.command("train", data_path=settings["data_path"], output_dir=run, dry_run=True)
+    assert re.search("Kept from the run .*--lora-rank 2 .*--total-batch-size 10", capsys.readouterr().out)
+
+
+def test_an_older_runs_config_gives_its_loss(lm, tmp_path):
+    stored = {"model_path": str(lm), "num_steps": 1, "eval_every": 0, "data_fingerprint": "0"}
+    (config := tmp_path / "config.json").write_text(json.dumps(stored))
+    data = write(tmp_path / "d.jsonl", 4, [0, 1], length=32)
+    launch.command("train", config=config, data_path=data, output_dir=tmp_path / "run")
+    assert column(tmp_path / "run", "train/loss") and not column(tmp_path / "run", "train/last_token_loss")
 
 
 def test_a_resumed_run_keeps_what_is_not_given_again_but_for_one_launchs_flags(train, settings, tmp_path):

@@ -69,6 +69,10 @@ class Flags:
                     check_at_least(SimpleNamespace(**{name: value}), mark.minimum, name)
 
 
+def as_flags(values: dict[str, Any]) -> str:
+    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in values.items())
+
+
 def _flags(group: Any, inherited: tuple[Any, ...] = ()) -> Iterator[Flag]:
     for field in fields(group):
         kind, *marks = get_args(field.type) if get_origin(field.type) is Annotated else [field.type]

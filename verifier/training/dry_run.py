@@ -13,10 +13,14 @@ from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
 from verifier.models.io.folders import find_model
 from verifier.objectives.base import unshared_targets
 from verifier.runtime.console import log, show_table
+from verifier.runtime.hardware import CPU
+from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.planning.cost import show_cost
+from verifier.training.run.checkpoints import latest_intact
 from verifier.training.run.data_warnings import warn_of_data
 from verifier.training.run.defaults import mixed_problems, show_chosen
+from verifier.training.run.resume_checks import with_stored_settings
 from verifier.training.run.setup import Inputs, read_inputs
 
 _SHOWN = 600  # characters of each stretch of the example
@@ -26,7 +30,9 @@ _AT_EACH_END = 6  # stretches
 def dry_run(config: TrainConfig) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
-    inputs = read_inputs(config, find_model(config.model_path, weights=False))
+    _, saved = latest_intact(config.run_folder, Ranks(0, 1, CPU)) or (None, None)
+    config = with_stored_settings(config, saved) if saved else config
+    inputs = read_inputs(config, find_model(config.model_path, weights=False), saved)
     _show_data(inputs)
     _show_example(inputs)
     show_chosen(inputs.config)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 HALVES = (torch.bfloat16, torch.float16)
+_ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class _SkipUpcasts(TorchFunctionMode):
@@ -27,12 +28,13 @@ def stored_dtypes() -> Iterator[None]:
 
     Asking it for bf16 would round the buffers that it computes, and any fp32 weights in the same file.
     """
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # A mode holds on one thread.
+    before = os.environ.get(_ONE_THREAD, "0")
+    os.environ[_ONE_THREAD] = "1"  # A mode holds on one thread.
     try:
         with _SkipUpcasts():
             yield
     finally:
-        del os.environ["HF_DEACTIVATE_ASYNC_LOAD"]
+        os.environ[_ONE_THREAD] = before
 
 
 def fp32_copy(weight: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import replace
 
-from verifier.runtime.errors import flag
+from verifier.runtime.flags import as_flags
 from verifier.training.planning.job import PlannedRun
 from verifier.training.step.lora import add_adapters
 
@@ -67,4 +67,4 @@ def _first_that_fits(job: PlannedRun, longest: int) -> PlannedRun | None:
 
 def _flags(job: PlannedRun, advised: PlannedRun) -> str:
     changes = {name: x for name in _ADVISED if (x := advised.config.flat[name]) != job.config.flat[name]}
-    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in changes.items())
+    return as_flags(changes)

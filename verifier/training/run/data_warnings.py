@@ -5,7 +5,7 @@ from itertools import compress
 from verifier.data.labels import success
 from verifier.objectives import Pairwise
 from verifier.runtime.console import log
-from verifier.training.run.defaults import mixed_problems
+from verifier.training.run.defaults import mixed_problems, most_epochs
 from verifier.training.run.setup import Inputs
 
 _MANY_EPOCHS = 100
@@ -28,5 +28,5 @@ def warn_of_data(inputs: Inputs) -> None:
         )
     elif isinstance(inputs.objective, Pairwise) and inputs.objective.gives_probabilities:
         log.warning("half of each pair is correct, which pulls the values to a half: --balance-labels corrects for it")
-    if (epochs := inputs.config.optimizer.num_steps / inputs.sampler.steps_per_epoch) > _MANY_EPOCHS:
+    if (epochs := most_epochs(inputs.sampler, inputs.config.optimizer.num_steps)) > _MANY_EPOCHS:
         log.warning(f"the model will memorise the data in {epochs:,.0f} epochs: --num-epochs sets the run's length")

@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 
 from verifier.data.batching.dataset import RollOuts
+from verifier.data.batching.mixing import MixedSampler
+from verifier.data.batching.sampler import Batches
 from verifier.data.labels import success
 from verifier.models.backbone import TREE_FAMILIES
 from verifier.objectives import Objective, Outcome, Pairwise
 from verifier.runtime.console import log
-from verifier.runtime.errors import flag
+from verifier.runtime.flags import as_flags
 from verifier.training.config import FROM_DATA, TrainConfig
 
 _PAPER = TrainConfig()
 _PAPERS_ROLL_OUTS = _PAPER.optimizer.num_steps * _PAPER.batches.total_batch_size
 _LITTLE_DATA = 10_000
+_MOST_EPOCHS = 10
+"""Of any one source, where --data-weights draws a small one often."""
 _LOPSIDED = 0.25
 """Below this fraction of the rarer outcome, most of a batch teaches only the pass rate."""
 _LONG_ROLL_OUT = 32
@@ -58,11 +62,13 @@ def batch_size(epoch: int, item_size: int) -> int:
     return item_size * math.ceil(size / item_size)
 
 
-def choose_schedule(config: TrainConfig, steps_per_epoch: float, validation: RollOuts | None) -> TrainConfig:
+def choose_schedule(config: TrainConfig, sampler: Batches, validation: RollOuts | None) -> TrainConfig:
+    steps_per_epoch = sampler.steps_per_epoch
     if epochs := config.batches.num_epochs:
         config = config.changed(num_steps=max(1, math.ceil(round(epochs * steps_per_epoch, 6))))
     else:  # One epoch, or up to three where that is under 100 steps.
         steps = math.ceil(max(steps_per_epoch, min(100, 3 * steps_per_epoch)))
+        steps = min(steps, math.ceil(steps * _MOST_EPOCHS / most_epochs(sampler, steps)))
         config = config.with_defaults(num_steps=min(steps, _PAPER.optimizer.num_steps))
 
     steps = config.optimizer.num_steps
@@ -76,18 +82,24 @@ def choose_schedule(config: TrainConfig, steps_per_epoch: float, validation: Rol
     return config.with_defaults(best_by="auroc_within" if validation and mixed_problems(validation) else "loss")
 
 
+def most_epochs(sampler: Batches, steps: int) -> float:
+    return max(sampler.epochs(steps)) if isinstance(sampler, MixedSampler) else steps / sampler.steps_per_epoch
+
+
 def show_chosen(config: TrainConfig) -> None:
     chosen = {name: config.flat[name] for name in config.marked(FROM_DATA) if name not in config.given}
-    words = [flag(name) if x is True else f"{flag(name)} {x}" for name, x in chosen.items() if x]
-    if words:
-        log.info("Chosen from the data: %s", " ".join(words))
+    if words := as_flags({name: value for name, value in chosen.items() if value}):
+        log.info("Chosen from the data: %s", words)
 
 
 def _in_step_with(other: int, wanted: int) -> int:
     """An interval near `wanted` that divides `other` or is a multiple of it, as only validated checkpoints compete."""
     if other <= 0:
         return wanted
-    return next((n for n in range(wanted, wanted // 2, -1) if n % other == 0 or other % n == 0), other)
+    return next(
+        (n for n in range(wanted, wanted // 2, -1) if n % other == 0 or other % n == 0),
+        other if other < 2 * wanted else wanted,
+    )
 
 
 def _can_balance(config: TrainConfig, objective: Objective, train: RollOuts) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from verifier.data.rows.problems import DATA_RULES
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
-from verifier.runtime.flags import Decides
+from verifier.runtime.flags import Decides, as_flags
 from verifier.training.config import FIXED, FORGOTTEN, TrainConfig
 from verifier.training.run.checkpoints import RunState
 
@@ -21,6 +21,8 @@ def with_stored_settings(config: TrainConfig, saved: RunState) -> TrainConfig:
         for name, value in with_later_flags(saved.settings).items()
         if name in config.settings and name not in skipped
     }
+    if kept := as_flags({name: value for name, value in stored.items() if value != config.flat[name]}):
+        log.info("Kept from the run in %s: %s", config.run_folder, kept)
     return config.changed(**stored, given=config.given | stored.keys())
 
 
@@ -54,7 +56,8 @@ def check_changes(saved: RunState, config: TrainConfig, fingerprints: dict[str, 
             reasons = [changes[name] for name in causes if name in changes]
             if what == "training data" and (saved.settings["eval_every"] > 0) != (settings["eval_every"] > 0):
                 reasons.append(changes["eval_every"] + ", which decides whether problems are held out")
-            if older and "data" in what and not reasons:
+            # An older run may need --metadata-keys to be read at all.
+            if older and "data" in what and not set(reasons) - {changes.get("metadata_keys")}:
                 reread = True
                 continue
             default = "its tokens or labels have changed" if "data" in what else "its files have changed"

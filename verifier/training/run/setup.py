@@ -16,6 +16,7 @@ from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.problems import DATA_RULES
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
+from verifier.models.io.trained_prompts import read_trained_prompts
 from verifier.objectives.balance import balanced_sampler
 from verifier.objectives.base import Objective
 from verifier.runtime.console import log
@@ -47,31 +48,43 @@ class Inputs:
     saved: RunState | None = None
 
 
-def read_inputs(config: TrainConfig, base: Path, problem_rules: int = DATA_RULES) -> Inputs:
+def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) -> Inputs:
     """Check the flags and the data against the model in `base`, whose weights need not be there."""
+    problem_rules = problem_rules_of(saved) if saved else DATA_RULES
+    trained_prompts = set() if saved else read_trained_prompts(base)
+    held_out = json.loads(saved.fingerprints.get("held out") or "null") if saved else None
     objective = choose_objective(config, base)
     as_given, config = config, fill_defaults(config, base, objective)
     soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
     splitter = Splitter(
-        config, load_prompt_format(config, base), load_config(base).vocab_size, soft_labels, problem_rules
+        config,
+        load_prompt_format(config, base),
+        load_config(base).vocab_size,
+        soft_labels,
+        problem_rules,
+        trained_prompts,
+        held_out,
     )
     train, validation = splitter.load()
     config = splitter.config
     prompt_format = splitter.collected or splitter.prompt_format
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
-        if config.loss.objective or "train_bt_model" in config.given:
+        if config.loss.objective or "train_bt_model" in config.given or not train.sampler_index.in_pair.all():
             raise UserError("chosen and rejected say which is better, and not which is correct: use --train-bt-model")
         log.info("The data is preferences, so the loss is that of --train-bt-model")
-        return read_inputs(as_given.changed(train_bt_model=True), base, problem_rules)
+        return read_inputs(as_given.changed(train_bt_model=True), base, saved)
     if config.batches.balance_labels and train.table.has_step_labels:
         raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
     config = choose_frozen_layers(config, load_config(base, config.model.keep_layers), train)
     config = choose_loss_and_batch(config, objective, train)
     sampler = _sampler(config, objective, train)
-    config = choose_schedule(config, sampler.steps_per_epoch, validation)
+    config = choose_schedule(config, sampler, validation)
+    if trained_prompts and validation:
+        held_out = np.unique(validation.index["identity"][validation.selected]).tolist()
     fingerprints = {
         "data rules": str(DATA_RULES),
         "problem rules": str(problem_rules),
+        "held out": json.dumps(held_out) if held_out else None,
         "prompt format": json.dumps(prompt_format.record) if prompt_format else None,
         "training data": train.fingerprint,
         "validation data": validation.fingerprint if validation else None,
@@ -105,7 +118,7 @@ def load_inputs(config: TrainConfig, ranks: Ranks) -> Inputs:
     def load() -> Inputs:
         base, of_model = _find_base(config, checkpoint, saved)
         check_has_weights(base)
-        inputs = read_inputs(config, base, problem_rules_of(saved) if saved else DATA_RULES)
+        inputs = read_inputs(config, base, saved)
         return replace(inputs, fingerprints=of_model | inputs.fingerprints, checkpoint=checkpoint, saved=saved)
 
     inputs = ranks.first_then_rest(load)  # Rank 0 downloads and fills the caches.

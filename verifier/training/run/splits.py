@@ -23,6 +23,10 @@ class Splitter:
     vocabulary: int
     soft_labels: bool
     problem_rules: int
+    trained_prompts: set[int]
+    """Those of the model that the run starts from, which would flatter its validation."""
+    held_out: list[int] | None
+    """The identities of the problems that a resumed warm start had chosen."""
     collected: PromptFormat | None = None
     """The format in which `verifier collect` made the training data, if it did."""
 
@@ -88,8 +92,19 @@ class Splitter:
             log.warning(f"--eval-size {wanted} would leave none of the {total} problems to train on: holding out half")
         elif count > total // 2:
             log.warning(f"--eval-size {wanted} holds out most of the {total} problems: lower it to train on more")
-        validation, train = data.split(count)
-        return train, validation
+        validation = data.only(self._candidates(data)).split(count)[0]
+        return data.only(np.setdiff1d(data.problems, validation.problems)), validation
+
+    def _candidates(self, data: RollOuts) -> np.ndarray:
+        problems = data.index["problem"]
+        if self.held_out is not None:
+            found = np.unique(problems[np.isin(data.index["identity"], np.array(self.held_out, np.uint64))])
+        else:
+            trained = np.isin(data.index["prompt"], np.array(list(self.trained_prompts), np.uint64))
+            found = np.flatnonzero(2 * np.bincount(problems, trained) <= np.bincount(problems))
+        if not len(found := np.intersect1d(found, data.problems)):
+            log.warning("the model has trained on every problem, which flatters the metrics")
+        return found if len(found) else data.problems
 
     def _load(self, source: Source, training: bool = False) -> RollOuts:
         config = self.config
