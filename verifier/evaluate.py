@@ -61,8 +61,7 @@ def main(args: list[str] | None = None) -> None:
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.io.outputs import Output, check_folder, check_not_input
     from verifier.data.io.sources import choose_split, open_splits
-    from verifier.data.rows.advice import advise
-    from verifier.data.rows.preflight import preflight
+    from verifier.data.rows.preflight import advise, preflight
     from verifier.evaluation.evaluation_job import EvaluationJob
     from verifier.evaluation.labelled_rows import check_outcomes
 

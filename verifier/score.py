@@ -45,7 +45,7 @@ def _score(config: ScoreConfig) -> None:
         preflight(config.data_path, config)
     from verifier.data.io.sources import choose_split, open_splits
     from verifier.data.io.writers import check_rows_output
-    from verifier.data.rows.advice import advise
+    from verifier.data.rows.preflight import advise
     from verifier.inference.base import Extras
     from verifier.inference.score_file import score_file, scored_output
     from verifier.runtime.ranks import join_ranks

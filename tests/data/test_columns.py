@@ -49,6 +49,8 @@ PARTS = [
     ({"history": [["Hi", "Hello"]], "system": "S", "input": 7}, chat("Hi", "Hello", "q\n7", system="S")),
     ({"prompt": chat("q", system="S"), "history": chat("Hi", "Hello")}, chat("Hi", "Hello", "q", system="S")),
     ({"prompt": "Task: q\nInput: x\n", "input": "x"}, chat("Task: q\nInput: x\n")),
+    ({"prompt": "Is x odd? Input: x", "input": "x"}, chat("Is x odd? Input: x")),
+    ({"prompt": "Sort 3, 1, 4, 1, 5 now.", "input": "3, 1, 4, 1, 5"}, chat("Sort 3, 1, 4, 1, 5 now.")),
 ]
 
 
@@ -73,6 +75,7 @@ def test_score_reads_the_parts_and_the_finished_column(value_model, source, tmp_
         ("system", {"system": "S", "prompt": chat("q", system="Another.")}),
         ("system", {"system": "S", "prompt": "<s><user>q<end>\n<assistant>"}),
         ("input", {"input": [[1, 2], [3]]}),
+        ("input", {"input": "Question: q\nAnswer:"}),
         ("history", {"history": "Rome fell."}),
         ("finished", {"finished": "on Monday"}),
     ],
@@ -128,13 +131,36 @@ def test_a_preference_is_a_prompt_with_preferred_and_other_replies(texts, source
     assert group.is_preference and len({type(item.completion) for item in group.transcripts}) == 1
 
 
+def test_a_preference_loses_no_part_of_its_prompt(source):
+    def prompt_of(**row):
+        (group,) = read_groups(source({"chosen": "a", "rejected": "b"} | row), Columns())
+        return group.transcripts[0].prompt
+
+    looked_up = [*chat("q", "Let me see."), {"role": "tool", "content": "42"}]
+    assert prompt_of(conversations=looked_up) == prompt_of(messages=looked_up + replies("a")) == looked_up
+    assert prompt_of(question="q", context="c") == "q\nc"
+    sides = {"chosen": chat("q", "a"), "rejected": chat("q", "b")}
+    assert prompt_of(prompt=chat(system="S"), **sides) == chat("q", system="S")
+    assert prompt_of(prompt=chat("q"), **sides) == chat("q")
+    assert prompt_of(question="q", input="x", history=[["Hi", "Hello"]], **sides) == chat("q")
+
+
+def test_an_empty_cell_says_nothing_and_any_servers_finish_reason_is_read(source):
+    reasons = [math.nan, " ", {"type": "stop"}, {"type": "length", "length": 9}, "SAFETY", "refusal"]
+    groups = read_groups(source(*(PLAIN | {"finish_reason": x, "tools": math.nan} for x in reasons)), Columns())
+    assert [group.transcripts[0].finished for group in groups] == [True] * 3 + [False] * 3
+
+
 def test_a_tie_is_left_out_and_a_verdict_that_names_no_column_is_refused(texts, capsys):
     row = {"question": "q", "response_A": "a", "response_B": "b", "label": "A>B"}
     flags = {"prompt_key": "question", "completion_key": "response_A,response_B"}
     assert texts(row, row | {"label": "A=B"}, row | {"label": "tie (bothbad)"}, **flags) == texts(row)
     assert "4 roll-outs have no reward, or are tied" in capsys.readouterr().out
-    with pytest.raises(UserError, match="row 1: the verdict 1 does not name"):
-        texts(row | {"label": 1})
+    for verdict in (1, True, "NA", "not A"):
+        with pytest.raises(UserError, match=f"row 1: the verdict {verdict!r} does not name"):
+            texts(row | {"label": verdict})
+    with pytest.raises(UserError, match=r"row 1: no .* column"):
+        texts(row | {"response_C": "c"})
 
 
 def test_evaluate_takes_each_preference_for_a_problem(value_model, source, tmp_path):
@@ -173,6 +199,6 @@ def test_what_is_likely_a_mistake_is_named_with_its_row(source, capsys, row, sai
 
 @pytest.mark.parametrize("total", ["Sum,,1,0.9", "TOTAL:,9,1,0.9", ",Average,0.5,0.45"])
 def test_a_spreadsheets_total_is_named_and_not_read(tmp_path, capsys, total):
-    (tmp_path / "a.csv").write_text(f"prompt,completion,label,value\n2+2?,4,1,0.7\nSum,two,0,0.2\n{total}\n")
+    (tmp_path / "a.csv").write_text(f"prompt,completion,label,value\n2+2,sum,1,0.7\nSum,two,0,0.2\n{total}\n")
     assert len(load(tmp_path / "a.csv")) == 2
     assert "a.csv, row 4: this is a spreadsheet's total" in capsys.readouterr().out

@@ -50,7 +50,7 @@ _PREFERENCE_NAMES = {
 }
 _NAMES = _MAIN_NAMES | _OPTIONAL_NAMES | _PREFERENCE_NAMES
 _ABSENT_IF_NULL = re.compile("rejected|system")  # as in a row that was joined with those of another layout
-_SIDE = re.compile(r"(response|answer|output|completion|conversation|reply)_?([ab012])")
+_SIDE = re.compile(r"(response|answer|output|completion|conversation|reply)_?[a-d\d]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +160,10 @@ def _preference_columns(columns: Columns, found: dict[str, str], names: tuple[st
         return {}
     prompt = columns.require("prompt", names) if columns.prompt_key else found.get("preference_prompt")
     prompt = None if sides[0] == found.get("messages") else prompt or found.get("messages")
-    return dict(zip(roles, sides, strict=True)) | ({"prompt": prompt} if prompt else {})
+    parts = {"prompt": prompt}
+    if prompt and _plain(prompt) in ("question", "instruction", "problem", "query"):
+        parts["input"] = next((x for x in names if _plain(x) == "context" and x not in columns.metadata_keys), None)
+    return dict(zip(roles, sides, strict=True)) | {role: name for role, name in parts.items() if name}
 
 
 def _reaches(row: dict[str, Any], key: str) -> bool:

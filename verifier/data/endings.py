@@ -11,11 +11,12 @@ SLOT = "\x00{}\x00"
 ANSWERED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
 """A chat whose rendering shows what a template writes after a reply."""
 
-FINISH_REASONS = {  # in the words of Chat Completions, Anthropic's Messages and OpenAI's Responses
+FINISH_REASONS = {  # in the words of Chat Completions, Anthropic, Gemini and OpenAI's Responses
     **dict.fromkeys(["stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use"], True),
     **dict.fromkeys(["completed", "eos", "eos_token"], True),
     **dict.fromkeys(["length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"], False),
-    **dict.fromkeys(["incomplete", "repetition", "model_length", "content_filter", "abort"], False),
+    **dict.fromkeys(["incomplete", "repetition", "model_length", "abort", "error", "pause_turn"], False),
+    **dict.fromkeys(["content_filter", "refusal", "safety", "recitation"], False),
 }
 _STOPS = (  # Models stop at these too, where their vocabulary has them.
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),

@@ -15,6 +15,11 @@ _LABEL_WORDS = {
 }
 
 
+def is_null(cell: Any) -> bool:
+    """As JSON, CSV and pandas leave a cell empty."""
+    return cell is None or (isinstance(cell, str | float) and (cell != cell or not str(cell).strip()))
+
+
 def as_label(value: Any) -> float:
     """0, 1, 2 or a fraction, from a number, a boolean or a word in any letter case."""
     try:

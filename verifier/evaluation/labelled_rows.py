@@ -7,8 +7,8 @@ from verifier.data.columns import Columns
 from verifier.data.io.csv_file import literal_list
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
-from verifier.data.labels import success
-from verifier.data.rows.labelling import checked_labels, is_null, with_labels
+from verifier.data.labels import is_null, success
+from verifier.data.rows.labelling import checked_labels, with_labels
 from verifier.data.rows.layouts import Group, read_groups
 from verifier.data.rows.messages import check_parallel
 from verifier.data.transcript import Transcript

@@ -23,8 +23,7 @@ _AFTER_ANY_LETTER = (
 )
 _AFTER_A = (
     r"was|has|does|would|should|could|might|must|can|\w+n't|fails|gives|with|for|in|on|at|by|to|over|after|from"
-    r"|according"
-    r"|instead|rather|only|then|so|if|when|too|also|again|plus|vs|ist|est|es"
+    r"|according|instead|rather|only|then|so|if|when|too|also|again|plus|vs|ist|est|es"
 )
 _AS_PRONOUN = re.compile(rf" (?!(?:{_AFTER_ANY_LETTER})\b)[a-z\d]|, I[IV]")
 _AS_ARTICLE = re.compile(rf" (?!(?:{_AFTER_ANY_LETTER}|{_AFTER_A})\b)[a-z\d]")
@@ -58,9 +57,7 @@ def gold_choice(gold: str) -> Choice | None:
     if re.fullmatch(r"[A-J]{2,10}|[A-J](?: [A-J])+", text):
         return Choice(text.replace(" ", ""), ordered=True)
     letters = "".join(re.findall(r"\b[A-Za-z]\b", text))
-    if _GOLD_LETTERS.fullmatch(text) and (
-        {*letters.upper()} <= {*_OPTIONS} or (len(letters) == 1 and letters.isupper())
-    ):
+    if _GOLD_LETTERS.fullmatch(text) and re.fullmatch("[A-Ja-j]+|[A-Z]", letters):
         is_pair = len(letters) > 1 and text[0] in "([" and text.count(text[0]) == 1 and letters.islower()  # (a, b)
         return None if is_pair else Choice(letters.upper())
     if found := _GOLD_WITH_VALUE.fullmatch(text):
@@ -115,9 +112,8 @@ def _is_option(text: str, found: re.Match[str]) -> bool:
     before = text[max(0, found.start() - 20) : found.start()]
     is_word = (_AS_PRONOUN if found[0] in "Ii" else _AS_ARTICLE).match(text, found.end())
     if found[0].islower():
-        return bool(_SMALL_LETTER_BEFORE.search(before)) and not (
-            is_word or re.match(" ?[+-] ?\\w\\b", text[found.end() :][:5])
-        )
+        is_variable = re.match(r" ?[+-] ?\w\b", text[found.end() : found.end() + 5])
+        return bool(_SMALL_LETTER_BEFORE.search(before)) and not (is_word or is_variable)
     if len({*found[0]}) < len(found[0]) or _AFTER_NOUN.search(before):
         return False
     return found[0] not in ("A", "I") or not is_word or before.lower().endswith("option ")

@@ -107,11 +107,6 @@ def read(text: str, mentions: Iterable[Mention]) -> Reading:
     return Reading(final, passing, denies)
 
 
-def ends_clause(text: str, position: int) -> bool:
-    """Whether a value that ends here is followed by no more than a unit, a gloss or a reason."""
-    return bool(wording.ENDS.match(text, position))
-
-
 def _group(text: str, mentions: Iterable[Mention]) -> list[Claim]:
     """Mentions that `and` or `or` joins are one claim."""
     claims: list[Claim] = []
@@ -145,10 +140,10 @@ def _firmness(text: str, claim: Claim, verdict: str | None, final: Claim | None)
     if "answer" in (claim.lead, verdict):
         sentence = wording.SENTENCE_START.sub("", text[max(0, start - _CONTEXT) : start], 1)
         return Firmness.IMPLIED if wording.CONDITION.search(sentence) else Firmness.STATED
-    if claim.lead == "correction" and ends_clause(text, end):
+    if claim.lead == "correction" and wording.ENDS.match(text, end):
         return max(Firmness.IMPLIED, final.firmness if final else by_place)
-    implied = verdict == "correct" or (claim.lead == "conclusion" and ends_clause(text, end))
-    return max(by_place, Firmness(implied))
+    implied = verdict == "correct" or (claim.lead == "conclusion" and wording.ENDS.match(text, end))
+    return max(by_place, Firmness(bool(implied)))
 
 
 def _is_denied(claim: Claim, verdict: str | None, before: str, after: str) -> bool:

@@ -43,10 +43,8 @@ _BEFORE_BOXES, _BEFORE_STATEMENT = 400, 30  # characters in which a list of boxe
 
 def stated_formulas(reply: str) -> list[str]:
     """One, or those of a list or a hedge, as LaTeX. With no statement, the reply's last value counts."""
-    text = re.sub(
-        r"\b([a-z])_\{?\w\}?(?= ?&?= ?⟦)", r"\1", _decisive_part(with_boxes_marked(reply))
-    )  # x_2 is no value.
-    parts = re.split("(⟦[^⟧]*⟧)", text)
+    text = _decisive_part(with_boxes_marked(reply))
+    parts = re.split("(⟦[^⟧]*⟧)", re.sub(r"\b([a-z])_\{?\w\}?(?= ?&?= ?⟦)", r"\1", text))  # x_2 is no value.
     parts[::2] = [with_formulas_marked(in_latex(in_digits(prose))) for prose in parts[::2]]
     text = "".join(parts)
 

@@ -30,10 +30,6 @@ def grade(completion: str, answer: Any, opened: bool = False, grader: str = "mat
     return as_label(_users_function(grader)(completion, answer))
 
 
-def is_built_in(grader: str) -> bool:
-    return grader in _BUILT_IN
-
-
 def check_gold(answer: Any, grader: str = "math") -> None:
     """Refuse a gold answer that nothing could match. The user's own grader may take any shape, such as test cases."""
     _BUILT_IN.get(grader, answers.check_present)(answer)
@@ -41,7 +37,7 @@ def check_gold(answer: Any, grader: str = "math") -> None:
 
 def load_grader(grader: str) -> str:
     """Import the grader, and return its identity: its name, and for the user's own a hash of its source."""
-    if is_built_in(grader):
+    if grader in _BUILT_IN:
         return grader
     function, named = _users_function(grader), grader.rpartition(":")[0]
     modules = Path(named).stem if named.endswith(".py") else named, getattr(function, "__module__", "")

@@ -7,8 +7,7 @@ _OPEN = r"""[\s*_`"'\u201c\u2018(\[{<$:=>#~,.!…•→⇒\u2013\u2014-]"""
 _CLOSE = r"""[*_`"'\u201d\u2019)\]}>$⟧]"""
 _FILLER = (
     r"an?|the|option|choice|letter|answer(?! is)|both|just|simply|clearly|definitely|certainly|obviously|indeed"
-    r"|actually|really"
-    r"|therefore|thus|then|still|again|now|also|only|exactly|probably|most|likely|surely|of course"
+    r"|actually|really|therefore|thus|then|still|again|now|also|only|exactly|probably|most|likely|surely|of course"
     r"|i (?:think|believe|prefer)"
     r"|it|that|is|be|should|must|has to|would|will|'s|either|equal to|(?:city|town|country|planet|element|word)(?: of)?"
 )
@@ -88,8 +87,7 @@ ENDS = re.compile(
 )
 _AFTER = {
     "denial": rf"{_GLOSS}(?:,? (?:is|are|was|would be|seems)(?: \w+ly| also| both| all)? (?:wrong|incorrect"
-    r"|false|not|out"
-    r"|ruled out|eliminated|impossible|too|a (?:distractor|mistake|trap))"
+    r"|false|not|out|ruled out|eliminated|impossible|too|a (?:distractor|mistake|trap))"
     r"| (?:isn't|aren't|can't|cannot|doesn't|does not|don't|do not|fails?)"
     r"|, which is wrong)\b",
     "withdrawal": rf"{_GLOSS}(?:,? or (?:more|less|fewer|higher|lower|something|another|(?:maybe )?not)\b|\? no[.,!])",
@@ -104,10 +102,8 @@ _AFTER = {
 VERDICT = re.compile("(?i)" + "|".join(f"(?P<{name}>{words})" for name, words in _AFTER.items()))
 
 # Further off: "some would say", "if", "I made a mistake".
-CLAUSE_START, SENTENCE_START = (
-    re.compile(r"(?i).*(?:[.!?;,]\s|\n|\bbut\b)", re.S),
-    re.compile(r".*(?:[.!?]\s|\n)", re.S),
-)
+CLAUSE_START = re.compile(r"(?is).*(?:[.!?;,]\s|\n|\bbut\b)")
+SENTENCE_START = re.compile(r"(?s).*(?:[.!?]\s|\n)")
 NOT_ITS_VIEW = re.compile(
     r"(?i)\b(?:thought|tempt\w+|whether|i doubt|(?:tell|sure) if|wrong to say"
     r"|(?:not|n't) (?:think|believe|true that)|don't (?:think|believe)"

@@ -97,9 +97,8 @@ def _mentions(text: str, gold: str) -> list[Mention]:
         start, end = found.span()
         before = text[max(0, start - 40) : start]
         is_alone = re.search(r"\n\W*(?:[Tt]he )?\Z", before) and re.compile(r"\W*(?:\n|\Z)").match(text, end)
-        firmness = Firmness(
-            bool(start == first or is_alone or (_AGENT_OR_PLACE.search(before) and claims.ends_clause(text, end)))
-        )
+        is_named = _AGENT_OR_PLACE.search(before) and wording.ENDS.match(text, end)
+        firmness = Firmness(bool(start == first or is_alone or is_named))
         value = gold + " and more" if (more := _SHORT_LIST.match(text, end)) and found[0] not in more[0] else gold
         mentions.append(Mention(start, end, value, firmness, "unlisted"))
         if guess := _ANOTHER_GUESS.match(text, end):
@@ -109,11 +108,8 @@ def _mentions(text: str, gold: str) -> list[Mention]:
     is_name = any(text[mention.start].isupper() for mention in mentions)
     for _, lead_end in leads if mentions else ():
         other = _WORD.match(text, _skip(wording.TO_VALUE, text, lead_end))
-        if (
-            not other
-            or text.startswith(":", other.end())
-            or any(x.start < other.end() and lead_end < x.end for x in mentions)
-        ):
+        stop = other.end() if other else 0
+        if not other or text.startswith(":", stop) or any(x.start < stop and lead_end < x.end for x in mentions):
             continue
         if not (is_name and other[0].islower() and lead_end > mentions[0].end):  # Lima. Actually, it is a fine city.
             mentions.append(Mention(*other.span(), f"other: {other[0]}", link="unlisted"))

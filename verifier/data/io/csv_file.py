@@ -44,9 +44,9 @@ def read_csv(file: str, lines: Iterator[str], columns: Columns) -> Iterator[tupl
         for number, cells in enumerate(records, 1):
             if number == found.number:
                 header = _column_names(cells)
-            if number <= found.number or not any(cell.strip() for cell in cells):
+            if number <= found.number or not (filled := [cell for cell in cells if cell.strip()]):
                 yield number, ...
-            elif len(words := [x for x in cells if not _NUMBER.fullmatch(x)]) == 1 and TOTAL.fullmatch(words[0]):
+            elif TOTAL.fullmatch(filled[0]) and all(map(_NUMBER.fullmatch, filled[1:])):
                 warn_once(f"{file}, row {number}: this is a spreadsheet's total, and is not read")
                 yield number, ...
             elif any(cells[len(header) :]) or any(header[len(cells) :]):

@@ -9,7 +9,7 @@ import numpy as np
 
 from verifier.data.columns import Columns
 from verifier.data.io.sources import Source
-from verifier.data.labels import LabelScale, as_label, outcome_of_steps
+from verifier.data.labels import LabelScale, as_label, is_null, outcome_of_steps
 from verifier.data.rows.hints import find_label
 from verifier.data.rows.layouts import Group, read_groups
 from verifier.data.rows.messages import check_parallel, is_list_of
@@ -90,7 +90,3 @@ def checked_labels(groups: Iterable[Group]) -> Iterator[Group]:
             "{}: a roll-out has the label {:g}, and an identical one has {:g} in {}".format(*conflicts[0])
             + f" ({len(conflicts):,} such in all). If each was logged once for each grader or filter, keep one's rows"
         )
-
-
-def is_null(cell: Any) -> bool:
-    return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))

@@ -12,7 +12,7 @@ from verifier.data.endings import FINISH_REASONS
 from verifier.data.io.arrow import without_padding
 from verifier.data.io.readers import NestedRow, Row
 from verifier.data.io.sources import Source
-from verifier.data.labels import CORRECT, INCORRECT, as_label
+from verifier.data.labels import CORRECT, INCORRECT, as_label, is_null
 from verifier.data.limits import text_size
 from verifier.data.rows.chats import looks_like_chat, parsed_chat, prompt_of_chat, split_chat, without_keys
 from verifier.data.rows.dialects.message import refuse_media
@@ -117,7 +117,7 @@ def _read_roll_outs(row: Row, layout: Layout, columns: Columns) -> tuple[list[Tr
             items = [item._replace(label=CORRECT if i < first else INCORRECT) for i, item in enumerate(items)]
     if key := layout.get("finished"):
         items = [x._replace(finished=y) for x, y in zip(items, _read_finished(row, key, len(items)), strict=True)]
-    if (key := layout.get("mask")) and row[key] not in (None, ""):
+    if (key := layout.get("mask")) and not is_null(row[key]):
         items = [x._replace(mask=y) for x, y in zip(items, _read_masks(row, key, items, flat), strict=True)]
     if columns.steps:
         with located("--steps"):
@@ -152,10 +152,11 @@ def _read_prompts(row: Row, key: str, count: int) -> list[Content]:
 def _read_finished(row: Row, key: str, count: int) -> list[bool]:
     """From flags, or from the reasons that a server gave for stopping. A null says nothing, so the reply has ended."""
     cells = row[key] if isinstance(row[key], list) else [row[key]] * count
+    cells = [cell.get("type", cell) if isinstance(cell, dict) else cell for cell in cells]  # SGLang's
     flags = [FINISH_REASONS.get(cell.strip().lower(), cell) if isinstance(cell, str) else cell for cell in cells]
     check_parallel(key, flags, count)
     try:
-        return [flag in (None, "") or as_label(flag) == CORRECT for flag in flags]
+        return [is_null(flag) or as_label(flag) == CORRECT for flag in flags]
     except UserError as error:
         raise UserError(
             f"column {key!r} must hold true, false, or a finish reason such as stop or length, and has "

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns, Layout
+from verifier.data.labels import is_null
 from verifier.data.rows.messages import Content, as_content, is_list_of
 from verifier.data.transcript import Transcript
 from verifier.runtime.errors import UserError
@@ -30,7 +31,7 @@ class Problems:
         """The row's problem, and its prompt. `bare` are the `items` without the parts that other columns add."""
         prompt = self._prompt_of(row, items)
         if key := layout.get("problem"):
-            if _is_blank(row[key]):
+            if is_null(row[key]):
                 raise UserError(f"column {key!r} is empty, and --problem-key needs an entry in each row")
             return _by_key(row[key]), prompt
         if self._rules == 1:  # Only a shared prompt that was the same to the last space joined rows.
@@ -38,7 +39,7 @@ class Problems:
             return _digest(_turns_of(bare[0].prompt)) if shared else None, prompt
         if self._rules < 4:  # Neither a task's id nor the columns beside a text were read.
             return self._prompt_of(row, bare) if bare and isinstance(bare[0].prompt, str) else prompt, prompt
-        if not (key := layout.get("task_id") or layout.get("task_name")) or _is_blank(row[key]):
+        if not (key := layout.get("task_id") or layout.get("task_name")) or is_null(row[key]):
             return prompt, prompt
         # An id may be a row's own, so equal prompts join too. But in a dialogue the prompt is only an opening line.
         task = _by_key(row[key])
@@ -75,10 +76,6 @@ def _turns_of(prompt: Content) -> list[Any]:
     if isinstance(prompt, np.ndarray):
         return prompt.tolist()
     return [("user", prompt)] if isinstance(prompt, str) else [(said["role"], said["content"]) for said in prompt]
-
-
-def _is_blank(entry: Any) -> bool:
-    return entry is None or entry != entry or not str(entry).strip()
 
 
 def _by_key(entry: Any) -> int:

@@ -9,7 +9,7 @@ from verifier.data.batching.mixing import mix
 from verifier.data.batching.token_table import TokenTable, open_token_table
 from verifier.data.io.sources import Source, choose_split, open_splits, paths_in
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.rows.advice import advise
+from verifier.data.rows.preflight import advise
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag, located
 from verifier.training.config import TrainConfig

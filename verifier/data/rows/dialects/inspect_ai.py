@@ -9,8 +9,8 @@ _METADATA = {"source", "internal", "execution_id", "view", "parse_error", "cache
 
 
 def matches(entry: dict[str, Any]) -> bool:
-    calls = entry.get("tool_calls")
-    named = any(isinstance(x, dict) and isinstance(x.get("function"), str) for x in [entry, *_listed(calls)])
+    calls = entry["tool_calls"] if isinstance(entry.get("tool_calls"), list) else []
+    named = any(isinstance(x, dict) and isinstance(x.get("function"), str) for x in [entry, *calls])
     return isinstance(entry.get("role"), str) and (named or entry.get("source") in ("input", "generate", "operator"))
 
 
@@ -35,7 +35,3 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
         return _renamed(part)
     thought = part.get("summary" if part.get("redacted") else "reasoning")  # What is redacted is encrypted.
     return {"type": "reasoning", "text": thought or ""}
-
-
-def _listed(calls: Any) -> list[Any]:
-    return calls if isinstance(calls, list) else []
