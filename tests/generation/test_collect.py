@@ -70,6 +70,12 @@ def test_a_roll_out_that_reaches_the_limit_is_unfinished(settings):
     assert {(len(roll_in), len(roll_out), label) for roll_in, roll_out, label in triples} == {(8, 3, 2)}
 
 
+def test_by_default_a_roll_out_ends_with_the_policys_context(settings, tmp_path):
+    policy = makers.save_lm(tmp_path / "short", "gpt2", max_position_embeddings=20)
+    changes = {"policy": policy, "max_length": None, "max_problems": 1, "num_roll_ins": 0}
+    assert max(len(a) + len(b) for a, b, _ in makers.triples(collect(**settings | changes))) == 20
+
+
 def test_a_limit_on_new_tokens_counts_the_roll_ins_part_of_the_reply_which_is_readable(settings):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(settings["policy"])
     for row in collect(**settings, max_new_tokens=4, max_problems=2):

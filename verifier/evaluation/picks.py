@@ -16,6 +16,7 @@ from verifier.data.labels import UNFINISHED, success
 from verifier.data.rows.labelling import with_labels
 from verifier.data.rows.layouts import Group, read_groups
 from verifier.data.rows.problems import problem_of_place
+from verifier.evaluation.labelled_rows import find_column
 from verifier.evaluation.scored_file import ScoredRollOut, read_row
 from verifier.evaluation.votes import ballot
 from verifier.grading import answers
@@ -66,7 +67,7 @@ def scored_groups(
         if "label" in group.layout or columns.label_key:
             group = with_labels(group, columns, nulls=True)
         with located(group.place):
-            if not Columns(label_key="value").find("label", group.row):
+            if not find_column("value", group.row):
                 raise UserError("there is no column 'value': run `verifier score` on this file first")
             roll_outs = read_row(group, [(item.label, None) for item in group.transcripts], columns, None, any_scale)
         yield group, roll_outs

@@ -17,7 +17,7 @@ from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.layouts import COLLECTED
 from verifier.generation.config import CollectConfig
 from verifier.generation.policies.base import Policy, Request
-from verifier.generation.policies.loading import open_policy, policy_format
+from verifier.generation.policies.loading import open_policy, policy_format, within_context
 from verifier.generation.problems import Problem, read_problems, work_through
 from verifier.grading.grader_pool import Grader
 from verifier.runtime.console import log
@@ -102,6 +102,7 @@ class Collector:
 def collect(config: CollectConfig, ranks: Ranks) -> None:
     output = Output(config.output_path, "collect", {"roll_outs_ids", *COLLECTED}, costly=True)
     ranks.on_first(lambda: check_rows_output(output, config.data_path))
+    config = ranks.on_first(lambda: within_context(config))
     prompt_format = ranks.first_then_rest(lambda: policy_format(config, config.system_prompt))
     problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=True))
     with ExitStack() as stack:

@@ -38,7 +38,7 @@ class GenerationConfig:
     grader_timeout: float = 10.0
     """Seconds for one grade."""
     max_length: int = 16384
-    """Tokens in a sequence, the prompt included. A roll-out that reaches it is unfinished."""
+    """Tokens in a sequence, with the prompt; by default at most a local policy's context. Longer is unfinished."""
     max_new_tokens: int | None = None
     """Tokens in a reply, as TRL's max_completion_length. A roll-out that reaches it is unfinished too."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

@@ -17,7 +17,7 @@ from verifier.evaluation.summary import with_interval
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
 from verifier.generation.policies.base import Policy, Request
-from verifier.generation.policies.loading import open_policy
+from verifier.generation.policies.loading import open_policy, within_context
 from verifier.generation.problems import Problem, read_problems, work_through
 from verifier.grading.answer_groups import NO_ANSWER, AnswerGroups
 from verifier.grading.grader_pool import Grader
@@ -126,6 +126,7 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     check_not_input(config.data_path, summary_file.path)
     check_rows_output(rows_file, config.data_path)
     summary_file.check()
+    config = ranks.on_first(lambda: within_context(config))
     options = ScorerConfig(
         tokenizer_path=config.tokenizer_path,
         max_length=config.max_length,

@@ -74,7 +74,7 @@ def stated_choice(reply: str, also: str = "", least: Firmness = Firmness.PASSING
         final = passing[0]
     if not final or final.firmness < least:
         return Choice("") if (denies or passing) and not least else None
-    is_run = len(final.values) == 1 or re.fullmatch(r"[A-Z ]+", text[final.mentions[0].start : final.mentions[-1].end])
+    is_run = len(final.values) == 1 or re.fullmatch(r"[A-Z ]+", text[final.start : final.end])
     return Choice("" if final.hedged else "".join(final.values), bool(is_run))
 
 
@@ -108,7 +108,7 @@ def _mentions(text: str, options: set[str]) -> Iterator[Mention]:
 
 
 def _is_option(text: str, found: re.Match[str]) -> bool:
-    """And not the article A, the pronoun I, a variable or vitamin C."""
+    """And not the article A, the pronoun I, a variable, vitamin C or FDA approval."""
     before = text[max(0, found.start() - 20) : found.start()]
     is_word = (_AS_PRONOUN if found[0] in "Ii" else _AS_ARTICLE).match(text, found.end())
     if found[0].islower():
@@ -116,7 +116,8 @@ def _is_option(text: str, found: re.Match[str]) -> bool:
         return bool(_SMALL_LETTER_BEFORE.search(before)) and not (is_word or is_variable)
     if len({*found[0]}) < len(found[0]) or _AFTER_NOUN.search(before):
         return False
-    return found[0] not in ("A", "I") or not is_word or before.lower().endswith("option ")
+    may_be_word = found[0] in ("A", "I") or len(found[0]) > 1
+    return not (may_be_word and is_word) or before.lower().endswith("option ")
 
 
 def _is_listed(text: str, previous: re.Match[str], found: re.Match[str], labels: dict[int, re.Match[str]]) -> bool:

@@ -8,7 +8,7 @@ _CLOSE = r"""[*_`"'\u201d\u2019)\]}>$⟧]"""
 _FILLER = (
     r"an?|the|option|choice|letter|answer(?! is)|both|just|simply|clearly|definitely|certainly|obviously|indeed"
     r"|actually|really|therefore|thus|then|still|again|now|also|only|exactly|probably|most|likely|surely|of course"
-    r"|i (?:think|believe|prefer)"
+    r"|i (?:think|believe|prefer)|sir|dr|mrs?"
     r"|it|that|is|be|should|must|has to|would|will|'s|either|equal to|(?:city|town|country|planet|element|word)(?: of)?"
 )
 _FILL = rf"(?:{_OPEN}|(?:{_FILLER})(?!\w))*"

@@ -17,11 +17,11 @@ _START = re.compile(
 )
 # What may follow a whole answer: punctuation, or a word that starts a gloss, a reason or the next clause.
 _WHOLE = (
-    r"(?=[\"')\]⟧]*(?: ?[.,;:!?(/\n。\u2013\u2014]| - |\s*\Z|"
+    r"(?=[\"')\]⟧]*(?: ?[.,;:!?(/\n。\u2013\u2014]| - |\W*(?:\n|\Z)|"
     + wording.VERB
     + r"| (?:because|since|as|which|who|where|given"
     r"|due|based|though|although|but|or|nor|if|in|on|at|for|with|wrote|won|made|built|[a-z]+ed"
-    r"|and (?:it|this|that|i|not|yes|no))\b|[^\x00-\u2fff])|⟧)"
+    r"|i (?:think|believe)|today|here|again|indeed|of course|and (?:it|this|that|i|not|yes|no))\b|[^\x00-\u2fff])|⟧)"
 )
 _YES_OR_NO = re.compile(
     rf"(?i)(?<![\w'-])(?:(?P<not>not |n't )?(?P<word>true|false){_WHOLE}|(?P<plain>yes|yeah|yep|nope|no(?={_WHOLE}"
@@ -71,7 +71,7 @@ def stated_words(reply: str) -> str | None:
     leads = [found.end() for found in _ANOTHER.finditer(text)]
     start = _skip(wording.TO_VALUE, text, leads[-1]) if leads else _skip(_START, text, 0)
     found = re.compile(rf"(?i)(?!i )[^\W\d_][\w'-]*(?: [\w'-]+){{0,4}}?{_WHOLE}").match(text, start)
-    if not found or not (leads or not text[found.end() :].strip(".!")):
+    if not found or (not leads and text[found.end() :].strip(".!")):
         return None
     return words if says(reply, words := _normalised(found[0])) else None
 
@@ -108,10 +108,11 @@ def _mentions(text: str, gold: str) -> list[Mention]:
     is_name = any(text[mention.start].isupper() for mention in mentions)
     for _, lead_end in leads if mentions else ():
         other = _WORD.match(text, _skip(wording.TO_VALUE, text, lead_end))
-        stop = other.end() if other else 0
-        if not other or text.startswith(":", stop) or any(x.start < stop and lead_end < x.end for x in mentions):
+        if not other or text.startswith(":", other.end()):
             continue
-        if not (is_name and other[0].islower() and lead_end > mentions[0].end):  # Lima. Actually, it is a fine city.
+        is_known = any(x.start < other.end() and lead_end < x.end for x in mentions)
+        is_remark = is_name and other[0].islower() and lead_end > mentions[0].end  # Lima. Actually, it is a fine city.
+        if not (is_known or is_remark):
             mentions.append(Mention(*other.span(), f"other: {other[0]}", link="unlisted"))
     return sorted(mentions)
 

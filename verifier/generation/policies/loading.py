@@ -1,9 +1,12 @@
 """From what the user typed to a policy, and to the prompt format that goes with it."""
 
 import re
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
+from transformers import AutoConfig
 
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
@@ -12,7 +15,10 @@ from verifier.generation.policies.llama_cpp import LlamaCppPolicy, slot_context
 from verifier.generation.policies.local import LocalPolicy
 from verifier.generation.policies.server import Server, ServerPolicy, check_tokenizer
 from verifier.models.io.folders import find_model
+from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
+
+Config = TypeVar("Config", bound=GenerationConfig)
 
 
 def policy_format(config: GenerationConfig, system_prompt: str | None) -> PromptFormat:
@@ -30,6 +36,19 @@ def policy_format(config: GenerationConfig, system_prompt: str | None) -> Prompt
     except UserError as error:
         raise UserError(f"{error}. Name the policy's tokenizer with --tokenizer-path") from error
     raise UserError(f"{name} has no tokenizer: pass --tokenizer-path")
+
+
+def within_context(config: Config) -> Config:
+    """With the default --max-length lowered to a local policy's context, past which it would write nonsense."""
+    if _is_url(config.policy) or config.max_length != GenerationConfig.max_length:
+        return config
+    with suppress(OSError, ValueError):  # Loading the model says what is wrong with its folder.
+        settings = AutoConfig.from_pretrained(find_model(config.policy, weights=False), trust_remote_code=False)
+        context = getattr(settings.get_text_config(), "max_position_embeddings", None)
+        if context and context < config.max_length:
+            log.info(f"{config.policy} has a context of {context:,} tokens, which is taken as --max-length")
+            return replace(config, max_length=context)
+    return config
 
 
 def open_policy(
