@@ -54,7 +54,9 @@ def select(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
-@pytest.mark.parametrize("rows", [GROUPED, FLAT])
+@pytest.mark.parametrize(
+    "rows", [GROUPED, FLAT, [{k if k == "id" else k.upper(): x for k, x in row.items()} for row in FLAT]]
+)
 def test_each_problems_pick_is_written_in_order_with_its_columns(select, capsys, rows, name):
     assert select(rows, name) == [
         {"prompt": "6 x 7?", "completion": "41", "value": 0.7, "label": 0, "id": 1},

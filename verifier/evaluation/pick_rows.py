@@ -79,9 +79,8 @@ def _row(group: Group, item: ScoredRollOut, form: RowFormat) -> Row:
     tools = {"tools": json.dumps(item.transcript.tools)} if item.transcript.tools else {}  # Their shapes differ.
     row = _texts(group, item, form) | {"value": item.value} | label | tools
     read = {group.layout[role] for role in _READ_ROLES if role in group.layout}
-    return row | {
-        k: cell for k, cell in group.row.items() if k not in read and k not in _NOT_THE_PROBLEMS and k not in row
-    }
+    taken = {*_NOT_THE_PROBLEMS, *row}
+    return row | {k: cell for k, cell in group.row.items() if k not in read and k.strip().lower() not in taken}
 
 
 def _texts(group: Group, item: ScoredRollOut, form: RowFormat) -> Row:
