@@ -40,8 +40,8 @@ def measure_large_requests(folder: Path, prompt_format: PromptFormat) -> None:
             httpx.post(f"{url}/v1/score", json={"prompts": ["?"], "completions": allowed[:1]}, timeout=60)
             body = _body([*allowed[:-1], [10**9]])  # The last item is refused, so all is read and nothing is scored.
             slowest, growth = _watch(url, psutil.Process(pid), body)
-            refusals = [_seconds_to_refuse(url, _body(over)) for _ in range(3)]
-        rows.append([name, max(refusals), len(body) / MIB, slowest, growth / len(body)])
+            refusal = _seconds_to_refuse(url, _body(over))
+        rows.append([name, refusal, len(body) / MIB, slowest, growth / len(body)])
     header = ["completions", "413 for 20 MiB: s", "largest allowed: MiB", "slowest /health: s", "memory growth / body"]
     show_table("Serving: large requests", header, rows)
 
