@@ -101,7 +101,33 @@ def test_trials_of_a_task_are_held_out_together(tmp_path, column, tasks):
 
 def test_equal_prompts_stay_one_problem_whatever_their_ids(tmp_path):
     rows = [PLAIN | {"prompt": x, "question_id": y, "task_name": "sums"} for x, y in zip("aabcd", [1, 2, 3, 2, None])]  # noqa: B905
+    rows = [row | {"answer": 7} for row in rows]
     assert problems_by_row(load(save(rows, tmp_path, "jsonl"))) == [0, 0, 1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([PLAIN | {"prompt": x} for x in "ab"], "2 different prompts"),
+        ([{"messages": chat(str(n), "a"), "label": 1} for n in range(17)], "17 different prompts"),
+        ([{"messages": chat(x, "a"), "label": 1, "Answer": x} for x in "ab"], "differ in 'answer'"),
+        ([{"messages": chat(x, "a", "b", "c"), "label": 1, "domain": x} for x in "ab"], "differ in 'domain'"),
+    ],
+)
+def test_an_id_that_stands_for_several_problems_is_refused(tmp_path, rows, cause):
+    path = save([row | {"task_id": 0} for row in rows], tmp_path, "jsonl")
+    with pytest.raises(UserError, match=f"task_id 0 .*{cause}.*--metadata-keys task_id.*--problem-key task_id"):
+        load(path)
+    assert problems_by_row(load(path, metadata_keys=("task_id",))) == list(range(len(rows)))
+    assert problems_by_row(load(path, problem_key="task_id")) == [0] * len(rows)
+    assert len(list(read_groups(open_splits(str(path))["train"], Columns(), prompts_only=True))) == len(rows)
+
+
+@pytest.mark.parametrize("history", [" ".join, lambda turns: chat(*turns)])
+def test_an_episode_with_a_row_for_each_turn_is_one_problem(tmp_path, history):
+    turns = [f"turn {n}" for n in range(41)]
+    rows = [PLAIN | {"prompt": history(turns[:n]), "episode_id": 3, "answer": n} for n in range(1, 42, 2)]
+    assert problems_by_row(load(save(rows, tmp_path, "jsonl"))) == [0] * 21
 
 
 @pytest.mark.parametrize(

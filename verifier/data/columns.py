@@ -120,7 +120,8 @@ def _layout(columns: Columns, names: tuple[str, ...], roll_outs: bool) -> Layout
     layout = _preference_columns(columns, found, names) if roll_outs else {}
     layout = layout or _text_columns(columns, found, names, roll_outs)
     # A chat holds all that was said. Beside a prompt, `task_name` is the name of a benchmark.
-    unread = ("history", "input") if "messages" in layout else ("task_name",)
+    unread: tuple[str, ...] = ("history", "input") if "messages" in layout else ("task_name",)
+    unread += () if roll_outs else ("task_id", "task_name")  # Prompts alone are not grouped.
     others = [name for name in names if name not in layout.values()]
     for role in (role for role in ("problem", "mask", *_OPTIONAL_NAMES) if role not in unread):
         if name := columns.require(role, names) if columns.given(role) else columns.find(role, others):

@@ -1,8 +1,9 @@
 """What "the same problem" means, for the validation split, the sampler and the report alike."""
 
 import json
+import reprlib
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -15,6 +16,17 @@ from verifier.runtime.errors import UserError
 
 DATA_RULES = 4
 """A run stores it. Raise it in a release in which a row that was read before gives other ids, labels or problems."""
+_GOLDS = {"answer", "ground_truth", "gold", "gold_answer", "reference_answer", "reward_model"}
+_ORIGINS = {"data_source", "source", "dataset", "benchmark", "subset", "domain"}
+_MOST_OPENINGS, _MOST_DIALOGUE_OPENINGS = 16, 256
+
+
+class _Task(NamedTuple):
+    facts: dict[str, int]
+    """Its first row's gold answer and origin."""
+    length: int
+    """Of its first prompt, if that is text."""
+    openings: list[int]
 
 
 class Problems:
@@ -24,6 +36,7 @@ class Problems:
         self._columns, self._rules = columns, rules
         self._by_task: dict[int, int] = {}
         self._by_prompt: dict[int, int] = {}
+        self._tasks: dict[int, _Task] = {}
 
     def identify(
         self, row: dict[str, Any], layout: Layout, items: list[Transcript], bare: list[Transcript]
@@ -44,9 +57,34 @@ class Problems:
         # An id may be a row's own, so equal prompts join too. But in a dialogue the prompt is only an opening line.
         task = _by_key(row[key])
         problem = self._by_task.get(task, task)
-        if prompt and not any(isinstance(item.completion, list) and len(item.completion) > 1 for item in items):
+        is_dialogue = any(isinstance(item.completion, list) and len(item.completion) > 1 for item in items)
+        if prompt and (doubt := self._doubt(row, task, items[0].prompt, prompt, is_dialogue)):
+            raise UserError(
+                f"{key} {reprlib.repr(row[key])} seems to stand for several problems, as its rows have {doubt}. "
+                f"To group rows by their prompts, pass --metadata-keys {key}. To trust the id, pass --problem-key {key}"
+            )
+        if prompt and not is_dialogue:
             problem = self._by_prompt.setdefault(prompt, problem)
         return self._by_task.setdefault(task, problem), prompt
+
+    def _doubt(self, row: dict[str, Any], task: int, asked: Content, opening: int, is_dialogue: bool) -> str | None:
+        """What speaks against joining this row to the earlier ones of its id. A later turn opens as the first did."""
+        golds = _GOLDS | {name.lower() for name in self._columns.given("answer")}
+        names = [name for name in row if name.lower() in golds or name.lower() in _ORIGINS]
+        facts = {name.lower(): _by_key(row[name]) for name in names if not is_null(row[name])}
+        first = self._tasks.setdefault(task, _Task(facts, len(asked) if isinstance(asked, str) else 0, []))
+        most = _MOST_DIALOGUE_OPENINGS if is_dialogue or isinstance(asked, np.ndarray) else _MOST_OPENINGS
+        if isinstance(asked, list):
+            opening = problem_of(asked[: next((i + 1 for i, x in enumerate(asked) if x["role"] == "user"), None)])
+        elif isinstance(asked, str) and not is_dialogue and opening not in first.openings:
+            opening, most = problem_of(asked[: first.length or None]), 1  # A text is the question itself.
+        if opening in first.openings:
+            return None
+        if name := next((name for name in facts if first.facts.get(name, facts[name]) != facts[name]), None):
+            return f"different prompts and differ in {name!r}"
+        if not first.openings or golds.isdisjoint(facts.keys() & first.facts.keys()):  # One answer vouches for any.
+            first.openings.append(opening)
+        return f"{len(first.openings)} different prompts" if len(first.openings) > most else None
 
     def _prompt_of(self, row: dict[str, Any], items: list[Transcript]) -> int | None:
         """By its text, if that stands beside ids. None for a row whose roll-ins do not show where the prompt ends."""
