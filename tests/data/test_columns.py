@@ -110,6 +110,7 @@ def test_equal_prompts_stay_one_problem_whatever_their_ids(tmp_path):
     [
         ([PLAIN | {"prompt": x} for x in "ab"], "2 different prompts"),
         ([{"messages": chat(str(n), "a"), "label": 1} for n in range(17)], "17 different prompts"),
+        ([{"messages": chat(x, y), "label": 1} for x in "ab" for y in "cd"], "each with several replies"),
         ([{"messages": chat(x, "a"), "label": 1, "Answer": x} for x in "ab"], "differ in 'answer'"),
         ([{"messages": chat(x, "a", "b", "c"), "label": 1, "domain": x} for x in "ab"], "differ in 'domain'"),
     ],
@@ -118,7 +119,8 @@ def test_an_id_that_stands_for_several_problems_is_refused(tmp_path, rows, cause
     path = save([row | {"task_id": 0} for row in rows], tmp_path, "jsonl")
     with pytest.raises(UserError, match=f"task_id 0 .*{cause}.*--metadata-keys task_id.*--problem-key task_id"):
         load(path)
-    assert problems_by_row(load(path, metadata_keys=("task_id",))) == list(range(len(rows)))
+    prompts = {row.get("prompt") or row["messages"][0]["content"] for row in rows}
+    assert len(load(path, metadata_keys=("task_id",)).problems) == len(prompts)
     assert problems_by_row(load(path, problem_key="task_id")) == [0] * len(rows)
     assert len(list(read_groups(open_splits(str(path))["train"], Columns(), prompts_only=True))) == len(rows)
 

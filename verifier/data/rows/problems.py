@@ -26,7 +26,8 @@ class _Task(NamedTuple):
     """Its first row's gold answer and origin."""
     length: int
     """Of its first prompt, if that is text."""
-    openings: list[int]
+    openings: dict[int, int]
+    """With the number of chats in which each got a single reply."""
 
 
 class Problems:
@@ -58,7 +59,7 @@ class Problems:
         task = _by_key(row[key])
         problem = self._by_task.get(task, task)
         is_dialogue = any(isinstance(item.completion, list) and len(item.completion) > 1 for item in items)
-        if prompt and (doubt := self._doubt(row, task, items[0].prompt, prompt, is_dialogue)):
+        if prompt and (doubt := self._doubt(row, task, prompt, items, is_dialogue)):
             raise UserError(
                 f"{key} {reprlib.repr(row[key])} seems to stand for several problems, as its rows have {doubt}. "
                 f"To group rows by their prompts, pass --metadata-keys {key}. To trust the id, pass --problem-key {key}"
@@ -67,23 +68,29 @@ class Problems:
             problem = self._by_prompt.setdefault(prompt, problem)
         return self._by_task.setdefault(task, problem), prompt
 
-    def _doubt(self, row: dict[str, Any], task: int, asked: Content, opening: int, is_dialogue: bool) -> str | None:
+    def _doubt(
+        self, row: dict[str, Any], task: int, prompt: int, items: list[Transcript], is_dialogue: bool
+    ) -> str | None:
         """What speaks against joining this row to the earlier ones of its id. A later turn opens as the first did."""
         golds = _GOLDS | {name.lower() for name in self._columns.given("answer")}
         names = [name for name in row if name.lower() in golds or name.lower() in _ORIGINS]
         facts = {name.lower(): _by_key(row[name]) for name in names if not is_null(row[name])}
-        first = self._tasks.setdefault(task, _Task(facts, len(asked) if isinstance(asked, str) else 0, []))
+        asked, opening = items[0].prompt, prompt
+        first = self._tasks.setdefault(task, _Task(facts, len(asked) if isinstance(asked, str) else 0, {}))
         most = _MOST_DIALOGUE_OPENINGS if is_dialogue or isinstance(asked, np.ndarray) else _MOST_OPENINGS
         if isinstance(asked, list):
             opening = problem_of(asked[: next((i + 1 for i, x in enumerate(asked) if x["role"] == "user"), None)])
-        elif isinstance(asked, str) and not is_dialogue and opening not in first.openings:
+        elif isinstance(asked, str) and not is_dialogue and prompt not in first.openings:
             opening, most = problem_of(asked[: first.length or None]), 1  # A text is the question itself.
-        if opening in first.openings:
+        differing = [name for name in facts if first.facts.get(name, facts[name]) != facts[name]]
+        if differing and opening not in first.openings:
+            return f"different prompts and differ in {differing[0]!r}"
+        if first.openings and golds & facts.keys() & first.facts.keys():  # One gold answer vouches for any opening.
             return None
-        if name := next((name for name in facts if first.facts.get(name, facts[name]) != facts[name]), None):
-            return f"different prompts and differ in {name!r}"
-        if not first.openings or golds.isdisjoint(facts.keys() & first.facts.keys()):  # One answer vouches for any.
-            first.openings.append(opening)
+        replies = len(items) if most == _MOST_OPENINGS and opening == prompt else 0
+        first.openings[opening] = first.openings.get(opening, 0) + replies
+        if sum(count > 1 for count in first.openings.values()) > 1:
+            return "different prompts, each with several replies"
         return f"{len(first.openings)} different prompts" if len(first.openings) > most else None
 
     def _prompt_of(self, row: dict[str, Any], items: list[Transcript]) -> int | None:
