@@ -50,6 +50,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+@pytest.mark.slow
 def test_a_small_demo_and_then_the_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(demo, "TRAIN_FLAGS", "--num-steps 5 --eval-size 8")

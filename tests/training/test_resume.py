@@ -138,6 +138,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(settings, number):
     assert saved_steps(run) == column(run, "step")[-1:]
 
 
+@pytest.mark.slow
 def test_workers_save_and_exit_when_torchrun_dies_of_a_signal(settings):
     run, endless = settings["output_dir"], {"num_steps": 10_000, "save_every": 5000, "eval_every": 0}
     process = launch.torchrun("train", *launch.on_loopback(2), **settings | endless)
