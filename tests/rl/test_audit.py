@@ -279,6 +279,8 @@ def test_under_dense_credit_every_token_carries_the_whole_correction(trainer, se
     audited, rewards, _ = advantages(VerifierReward(server, **audit))
     assert rewards.max() > 9 > 1 > rewards.min() and mask[rewards[:, 0] > 9].sum(1).max() > 2
     torch.testing.assert_close(audited - plain, (rewards - values) * mask, atol=1e-4, rtol=0)
+    inner = VerifierReward(server, **audit)
+    torch.testing.assert_close(advantages(lambda **arguments: inner(**arguments))[0], audited)
 
 
 @pytest.mark.parametrize("weight", [0, 0.25])

@@ -39,7 +39,12 @@ def test_a_dry_run_describes_the_data_and_plans_for_gpus(train, tmp_path, capsys
         {"prompt": "p", "completions": ["\x1b[2J" * 9, "b"], "labels": [1, 2]},
         {"prompt": "q", "completions": ["c"], "labels": [0]},
     ]
-    flags = {"data_path": makers.write_jsonl(tmp_path / "d.jsonl", rows), "eval_every": 0, "max_length": 20, "freeze_layers": 0}
+    flags = {
+        "data_path": makers.write_jsonl(tmp_path / "d.jsonl", rows),
+        "eval_every": 0,
+        "max_length": 20,
+        "freeze_layers": 0,
+    }
     model = tmp_path / "large"
     makers.config(hidden_size=4096, intermediate_size=4096, num_hidden_layers=20, head_dim=1024).save_pretrained(model)
     makers.tokenizer().save_pretrained(model)

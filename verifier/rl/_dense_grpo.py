@@ -28,6 +28,9 @@ def generalized_advantages(values: list[float], start: float, gae_lambda: float)
 class DenseGRPOTrainer(GRPOTrainer):
     """A token's advantage is (1 - `dense_weight`) of its group's outcome advantage and `dense_weight` of its own."""
 
+    verifier_reward: VerifierReward | None = None
+    """It makes itself known when it is called, as a wrapper may hide it among the reward functions."""
+
     def __init__(
         self, *args: Any, verifier: Verifier, dense_weight: float = 0.5, gae_lambda: float = 0.95, **kwargs: Any
     ) -> None:
@@ -43,7 +46,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         batch = super()._generate_and_score_completions(inputs)
         if self.model.training:
             outcome, weight = batch["advantages"][:, None], self._dense_weight
-            dense = weight_of(self._verifier_reward(), self) * self._token_advantages(batch).to(outcome)
+            dense = weight_of(self.verifier_reward, self) * self._token_advantages(batch).to(outcome)
             batch["advantages"] = (1 - weight) * outcome + weight * dense
         return batch
 
@@ -66,7 +69,7 @@ class DenseGRPOTrainer(GRPOTrainer):
         for row, values in token_values.items():
             firsts[tuple(prompts[row])].append(values[0])
         advantages = np.zeros(batch["completion_ids"].shape)
-        corrections = getattr(self._verifier_reward(), "corrections", None) or [0.0] * len(completions)
+        corrections = getattr(self.verifier_reward, "corrections", None) or [0.0] * len(completions)
         for row, values in token_values.items():
             start = float(np.mean(firsts[tuple(prompts[row])]))
             # Lambda would decay the audit's correction, so it is added whole to every token.
@@ -74,9 +77,6 @@ class DenseGRPOTrainer(GRPOTrainer):
         if self.scale_rewards != "none":
             advantages /= max(MIN_SCALE, self._root_mean_square(advantages, sum(map(len, completions))))
         return torch.from_numpy(advantages)
-
-    def _verifier_reward(self) -> VerifierReward | None:
-        return next((reward for reward in self.reward_funcs if isinstance(reward, VerifierReward)), None)
 
     def _root_mean_square(self, advantages: np.ndarray, tokens: int) -> float:
         """Over all ranks, since one rank's few audits would dominate its own."""

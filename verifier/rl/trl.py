@@ -74,6 +74,8 @@ class VerifierReward:
     ) -> list[float]:
         log_metric, step = columns.get("log_metric"), getattr(columns.get("trainer_state"), "global_step", None)
         trainer, audit = find_trainer(log_metric), self._reward.audit
+        if getattr(trainer, "verifier_reward", self) is None:
+            trainer.verifier_reward = self
         if not audit or audit.least < 1:  # Some rewards are the verifier's values.
             self._guard(trainer, step, from_trl=completion_ids is not None or step is not None, logs=bool(log_metric))
 
