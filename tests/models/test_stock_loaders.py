@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from tests import makers
+from tests import launch, makers
 from tests.models import families
 from verifier import Scorer, Trainer
 
@@ -24,6 +24,12 @@ def test_a_stock_classifier_never_draws_a_random_head(tmp_path, family, head):
         output = stock(torch.tensor([[6, 7, 8, 9]])).logits.flatten()[-1]
         assert output.clamp(0, 1).item() == pytest.approx(value, abs=1e-5)
     assert loaded[:1] == [AutoModelForTokenClassification] * (head == "linear")
+
+
+def test_an_export_is_refused_by_a_stock_class_too(value_model, tmp_path):
+    launch.command("export", model_path=value_model, output_dir=tmp_path / "out", to="transformers")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForTokenClassification.from_pretrained(tmp_path / "out", trust_remote_code=False)
 
 
 def test_the_papers_class_loads_a_checkpoint(lm, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from verifier.models.io.saving import save_model
+from verifier.models.io.saving import save_model, with_guards
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
 
@@ -22,6 +22,7 @@ from {module} import {backbone}, {base}
 class ValueModel({base}):
     config_class = {config}
     base_model_prefix = "model"
+    _keys_to_ignore_on_load_unexpected = [r"^(score|classifier)\\.weight$"]  # empty, so that stock heads refuse it
 
     def __init__(self, config):
         super().__init__(config)
@@ -52,10 +53,10 @@ def to_transformers(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
     text = _MODELLING.format(**names, config_module=config.__module__, width=model.backbone.width)
     (folder / "modeling_value.py").write_text(text)
     auto_map = {"AutoModelForTokenClassification": "modeling_value.ValueModel"}
-    save_model(folder, model, _weights(model, dtype), auto_map=auto_map, **settings)
+    save_model(folder, model, with_guards(model, _weights(model, dtype)), auto_map=auto_map, **settings)
     return (
         f"Load it with `AutoModelForTokenClassification.from_pretrained(path, trust_remote_code=True)`. "
-        f"Do not leave that option out, or use another Auto class: the head would be random. {how_to_read(model)}"
+        f"Stock classifiers, which lack its head, refuse it. {how_to_read(model)}"
     )
 
 
