@@ -44,7 +44,8 @@ class LocalPolicy:
         # From a recurrent layer's state, `generate` goes on wrongly in a padded batch.
         _, cache = self._continue(torch.zeros(1, 1, dtype=torch.long, device=device), {}, max_new_tokens=1)
         kinds = {type(layer) for each in cache.values() for layer in getattr(each, "layers", [None])}
-        self._can_resume = bool(kinds) and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        text_only = self._model.config.get_text_config() is self._model.config  # Others keep rows' positions apart.
+        self._can_resume = text_only and bool(kinds) and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
     def generate(self, requests: Sequence[Request]) -> list[list[Continuation]]:
         rows = [(request, seed) for request in requests for seed in request.seeds]
