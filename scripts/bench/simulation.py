@@ -75,7 +75,7 @@ def write_job(
     write_rows(data := folder / f"{length}-{problems}-{turns}-{group}.parquet", lambda: rows)
     paths = {"model_path": str(folder / "model"), "data_path": str(data), "output_dir": str(folder / "run")}
     step = {"num_steps": 1, "total_batch_size": problems * group, "small_group_size": group, "max_length": length}
-    step |= {"freeze_layers": 0, "last_token_weight": 0}  # as with much data
+    step |= {"last_token_weight": 0}  # as with much data
     return paths | step | {"eval_every": 0, "dry_run": True, "dry_run_ranks": gpus, "dry_run_gpu_gib": 80} | flags
 
 

@@ -86,14 +86,6 @@ def test_lopsided_labels_are_balanced_where_that_can_be_done(lm, tmp_path, label
     assert chosen(lm, write(tmp_path / "d.jsonl", 10, labels), **given)["balance_labels"] is balanced
 
 
-@pytest.mark.parametrize(
-    ("depth", "given", "frozen"), [(30, {}, 20), (12, {}, 4), (30, {"keep_layers": 8}, 0), (30, {"lora_rank": 2}, 0)]
-)
-def test_little_data_trains_the_top_layers(tmp_path, tokens_file, depth, given, frozen):
-    makers.config(num_hidden_layers=depth).save_pretrained(tmp_path)
-    assert chosen(tmp_path, tokens_file, **given)["freeze_layers"] == frozen
-
-
 def test_with_one_roll_out_a_problem_nothing_is_balanced_and_the_loss_picks_the_best(lm, tmp_path):
     rows = [{"roll_in_ids": [[6 + i]], "roll_outs_ids": [[7]], "labels": [int(i % 10 > 0)]} for i in range(50)]
     found = chosen(lm, makers.write_jsonl(tmp_path / "d.jsonl", rows))

@@ -43,7 +43,6 @@ def test_a_dry_run_describes_the_data_and_plans_for_gpus(train, tmp_path, capsys
         "data_path": makers.write_jsonl(tmp_path / "d.jsonl", rows),
         "eval_every": 0,
         "max_length": 20,
-        "freeze_layers": 0,
     }
     model = tmp_path / "large"
     makers.config(hidden_size=4096, intermediate_size=4096, num_hidden_layers=20, head_dim=1024).save_pretrained(model)
@@ -70,8 +69,8 @@ def advice(message):
         (131072, {"gpus": 1}, [["--sharding", "--context-parallel"], ["--lora-rank", "--max-length"]]),
         (16384, {"gpus": 4, "sharding": "fsdp", "gradient_checkpointing": False}, [["--gradient-checkpointing"]]),
         pytest.param(
-            8192,
-            {"group": 160, "lora_rank": 8, "dry_run_gpu_gib": 64},
+            256,
+            {"group": 450, "lora_rank": 8, "dry_run_gpu_gib": 36.4},
             [["--micro-batch-tokens"]],
             marks=pytest.mark.slow,
         ),
@@ -86,6 +85,11 @@ def test_a_job_that_does_not_fit_is_refused_with_flags_that_make_it_fit(tmp_path
     for gpus, flags in ways:
         verifier.train.main([*words, *flags, *["--dry-run-ranks", gpus] * gpus.isdigit()])
         assert "the job fits" in capsys.readouterr().out
+
+
+def test_many_short_roll_outs_of_a_long_prompt_fit_with_no_flag(tmp_path, capsys):
+    launch.command("train", **write_job(tmp_path, "Qwen3-8B", 8192, group=160, lora_rank=8, dry_run_gpu_gib=64))
+    assert "the job fits" in capsys.readouterr().out
 
 
 def test_a_long_job_does_not_fit_without_a_flash_kernel_however_it_is_split(tmp_path, capsys):

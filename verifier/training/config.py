@@ -56,7 +56,7 @@ class ModelConfig:
     By default the model's own head decides, else 3."""
     keep_layers: Annotated[int | None, FIXED, AtLeast(1)] = None
     """Use only this many of the lowest layers, and drop the rest: training and scoring get cheaper."""
-    freeze_layers: Annotated[int, FIXED, FROM_DATA, AtLeast(0)] = 0
+    freeze_layers: Annotated[int, FIXED, AtLeast(0)] = 0
     """Leave this many of the lowest layers, and the embedding below them, as they are."""
     lora_rank: Annotated[int | None, FIXED, AtLeast(1)] = None
     """Train LoRA adapters of this rank and the head, and freeze the rest."""

@@ -27,7 +27,7 @@ def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
     if all(entries.get(name) is not None for name in _LENGTH) and not entries.keys() & _NOT_FLAGS:
         raise UserError(f"{path}: num_steps and num_epochs each set the run's length: give one")
     if entries.keys() & _NOT_FLAGS:  # A run that is older than a flag ran as its default does.
-        entries = {name: defaults[name] for name in ("balance_labels", "last_token_weight", "freeze_layers")} | entries
+        entries = {name: defaults[name] for name in ("balance_labels", "last_token_weight")} | entries
     skipped = given.keys() | _NOT_FLAGS | (_LENGTH if given.keys() & _LENGTH else set())
     flags = []
     for name, value in entries.items():

@@ -1,7 +1,6 @@
 """The defaults that follow the data. With as many roll-outs as the paper's run draws, each is the paper's."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.mixing import MixedSampler
 from verifier.data.batching.sampler import Batches
 from verifier.data.labels import success
-from verifier.models.backbone import TREE_FAMILIES
 from verifier.objectives import Objective, Outcome, Pairwise
 from verifier.runtime.console import log
 from verifier.runtime.flags import as_flags
@@ -17,7 +15,6 @@ from verifier.training.config import FROM_DATA, TrainConfig
 
 _PAPER = TrainConfig()
 _PAPERS_ROLL_OUTS = _PAPER.optimizer.num_steps * _PAPER.batches.total_batch_size
-_LITTLE_DATA = 10_000
 _MOST_EPOCHS = 10
 """Of any one source, where --data-weights draws a small one often."""
 _LOPSIDED = 0.25
@@ -29,14 +26,6 @@ _LONG_ROLL_OUT = 32
 def held_out_problems(problems: int, at_most: int) -> int:
     """A tenth, or up to a fifth where that is under 32."""
     return min(at_most, max(1, problems // 10, min(32, problems // 5)))
-
-
-def choose_frozen_layers(config: TrainConfig, backbone: Any, train: RollOuts) -> TrainConfig:
-    """Little data trains the top third of the layers, or eight, in about half the time and memory."""
-    if len(train) >= _LITTLE_DATA or config.model.lora_rank or backbone.model_type not in TREE_FAMILIES:
-        return config
-    depth = backbone.num_hidden_layers
-    return config.with_defaults(freeze_layers=max(0, depth - max(8, depth // 3)))
 
 
 def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: RollOuts) -> TrainConfig:

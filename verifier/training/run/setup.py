@@ -25,7 +25,7 @@ from verifier.runtime.ranks import Ranks
 from verifier.training.config import TrainConfig
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
-from verifier.training.run.defaults import choose_frozen_layers, choose_loss_and_batch, choose_schedule
+from verifier.training.run.defaults import choose_loss_and_batch, choose_schedule
 from verifier.training.run.resume_checks import check_changes, problem_rules_of, with_stored_settings
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
@@ -75,7 +75,6 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
         return read_inputs(as_given.changed(train_bt_model=True), base, saved)
     if config.batches.balance_labels and train.table.has_step_labels:
         raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
-    config = choose_frozen_layers(config, load_config(base, config.model.keep_layers), train)
     config = choose_loss_and_batch(config, objective, train)
     sampler = _sampler(config, objective, train)
     config = choose_schedule(config, sampler, validation)
