@@ -9,14 +9,14 @@ import yaml
 from verifier.data.rows.messages import as_template_kwargs
 from verifier.runtime.errors import UserError, flag, located
 
-_LENGTH = {"num_steps", "num_epochs"}  # two ways to say one thing
+LENGTH_FLAGS = {"num_steps", "num_epochs"}  # two ways to say one thing
 _NOT_FLAGS = {"data_fingerprint"}  # in a run's config.json
 
 
 def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
     """`args`, after the flags of their --config file that they do not give themselves."""
     given = given_flags(args)
-    if given.keys() >= _LENGTH:
+    if given.keys() >= LENGTH_FLAGS:
         raise UserError("--num-steps and --num-epochs each set the run's length: give one")
     place = given.get("config", len(args))
     words = [part for word in args[place : place + 1] for part in word.split("=", 1)] + args[place + 1 :]
@@ -24,11 +24,11 @@ def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
         return args
     path = Path(words[1]).expanduser()
     entries = _read(path)
-    if all(entries.get(name) is not None for name in _LENGTH) and not entries.keys() & _NOT_FLAGS:
+    if all(entries.get(name) is not None for name in LENGTH_FLAGS) and not entries.keys() & _NOT_FLAGS:
         raise UserError(f"{path}: num_steps and num_epochs each set the run's length: give one")
     if entries.keys() & _NOT_FLAGS:  # A run that is older than a flag ran as its default does.
         entries = {name: defaults[name] for name in ("balance_labels", "last_token_weight")} | entries
-    skipped = given.keys() | _NOT_FLAGS | (_LENGTH if given.keys() & _LENGTH else set())
+    skipped = given.keys() | _NOT_FLAGS | (LENGTH_FLAGS if given.keys() & LENGTH_FLAGS else set())
     flags = []
     for name, value in entries.items():
         if name not in defaults.keys() - {"config", "given"} | _NOT_FLAGS:

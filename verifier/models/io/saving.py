@@ -32,9 +32,8 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
         if type(stock.config) is not type(model.config):
             config.pop("quantization_config", None)
             config = json.loads(stock.config.to_json_string()) | {"text_config": config}
-        weights.setdefault(
-            "score.weight", torch.empty(0, 0)
-        )  # a guard, where only the sequence classifier has this name
+        # A guard, where only the sequence classifier has this name.
+        weights.setdefault("score.weight", torch.empty(0, 0))
         settings = {"classifier_dropout": 0.0} | settings
     for stale in ("auto_map", "quantization_config"):
         config.pop(stale, None)

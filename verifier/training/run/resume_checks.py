@@ -7,21 +7,22 @@ from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
 from verifier.runtime.flags import Decides, as_flags
 from verifier.training.config import FIXED, FORGOTTEN, TrainConfig
+from verifier.training.config_file import LENGTH_FLAGS
 from verifier.training.run.checkpoints import RunState
 
 _FINGERPRINTS = ("model", "model's content", "prompt format", "training data", "validation data")
-_LENGTH = {"num_steps", "num_epochs"}  # two ways to say one thing
 
 
 def with_stored_settings(config: TrainConfig, saved: RunState) -> TrainConfig:
     """What is not given stays as the run had it, so that no new default changes a run that has begun."""
-    skipped = {*config.given, *config.marked(FORGOTTEN), *(_LENGTH if config.given & _LENGTH else ())}
+    skipped = {*config.given, *config.marked(FORGOTTEN), *(LENGTH_FLAGS if config.given & LENGTH_FLAGS else ())}
+    settings, current = config.settings, config.flat
     stored = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in with_later_flags(saved.settings).items()
-        if name in config.settings and name not in skipped
+        if name in settings and name not in skipped
     }
-    if kept := as_flags({name: value for name, value in stored.items() if value != config.flat[name]}):
+    if kept := as_flags({name: value for name, value in stored.items() if value != current[name]}):
         log.info("Kept from the run in %s: %s", config.run_folder, kept)
     return config.changed(**stored, given=config.given | stored.keys())
 
