@@ -32,7 +32,7 @@ IMAGES_ONLY = ("idefics", "llava", "smolvlm")  # These read a content only as a 
 NAMES = sorted(
     p.stem for p in FOLDER.glob("*.jinja") if not p.stem.startswith(IMAGES_ONLY) and "_training" not in p.stem
 )
-PAGE = (Path(__file__).parents[2] / "docs/chat-templates.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/data.md").read_text()
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The sky.", "parameters": CITY}}]

@@ -112,7 +112,7 @@ def test_the_layers_that_are_kept_compute_what_they_did(tmp_path, family):
 
 def test_every_family_on_the_tree_is_tested_and_in_the_docs():
     tested = {*families.ON_THE_TREE, *(text for text, *_ in families.VISION.values())} - {"llama4_text"}
-    page = (Path(__file__).parents[2] / "docs/backbones.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert tested == backbone.TREE_FAMILIES and all(f"`{name}`" in page for name in tested)
 
 
