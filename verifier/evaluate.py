@@ -60,13 +60,10 @@ def main(args: list[str] | None = None) -> None:
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     from verifier.data.io.outputs import Output, check_folder, check_not_input
-    from verifier.data.io.sources import choose_split, open_splits
+    from verifier.data.io.sources import open_source
     from verifier.data.rows.preflight import advise, preflight
     from verifier.evaluation.evaluation_job import EvaluationJob
-    from verifier.evaluation.labelled_rows import check_outcomes
-
-    def open_source(path: object) -> "Source":
-        return choose_split(open_splits(str(path)), "train")
+    from verifier.evaluation.labelled_rows import labelled_rows
 
     preflight(config.data_path, config)
     source, folder = open_source(config.data_path), config.output_dir
@@ -86,17 +83,18 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
             report.check()
         advise(source, config)
         job = EvaluationJob(names, config, config.first_error_key, config.step_threshold, config.skip_trained)
-        # Files are read first, so that their faults show before any time is spent on scoring.
+        # Files and labels are read first, so that their faults show before any time is spent on scoring.
         for i, name in enumerate(names):
             if i not in to_score:
                 job.add(i, open_source(name) if i else source)
         if to_score:
-            check_outcomes(source, config, config.first_error_key)
+            for _ in labelled_rows(source, config, config.first_error_key):
+                pass
             _score(config, source, [(names[i], path, i == 0) for i, path in to_score.items()])
         if not first_rank:
             return {}
         for i, path in to_score.items():
-            job.add(i, open_source(path))
+            job.add(i, open_source(str(path)))
         return job.run(Path(config.data_path).name, summary, report)
 
 

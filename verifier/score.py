@@ -39,20 +39,19 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _score(config: ScoreConfig) -> None:
-    from verifier.data.rows.preflight import preflight
+    from verifier.data.rows.preflight import advise, preflight
 
     if not config.prompts_only:
         preflight(config.data_path, config)
-    from verifier.data.io.sources import choose_split, open_splits
+    from verifier.data.io.sources import open_source
     from verifier.data.io.writers import check_rows_output
-    from verifier.data.rows.preflight import advise
     from verifier.inference.base import Extras
     from verifier.inference.score_file import score_file, scored_output
     from verifier.runtime.ranks import join_ranks
 
     with join_ranks() as ranks:
         extras = Extras(config.token_values, config.token_offsets, config.steps, config.turns, config.prompts_only)
-        source = ranks.first_then_rest(lambda: choose_split(open_splits(config.data_path), "train"))
+        source = ranks.first_then_rest(lambda: open_source(config.data_path))
         output = scored_output(config.output_path, source, config, "score", config.prompts_only)
         ranks.on_first(lambda: check_rows_output(output, config.data_path))
         if not config.prompts_only:

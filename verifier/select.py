@@ -1,40 +1,8 @@
 """`verifier select`."""
 
-import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
-
 from verifier.cli import run_command
-from verifier.data.columns import Columns
-from verifier.runtime.errors import UserError, check_at_least
-
-
-@dataclass(frozen=True, kw_only=True)
-class SelectConfig(Columns):
-    """Write each problem's best roll-out as `prompt`, `completion` and `value`, which TRL's trainers read."""
-
-    data_path: str
-    """The output of `verifier score`."""
-    output_path: Path
-    """A .jsonl or .parquet file, outside the input."""
-    by: Literal["value", "vote"] = "value"
-    """vote takes the highest-valued roll-out of the answer with the largest sum of values."""
-    top: int = 1
-    """Picks for each problem."""
-    min_value: float | None = None
-    """Drop the picks whose value is below this."""
-    pairs: bool = False
-    """Write `prompt`, `chosen` and `rejected`, for DPO: the pick, and the roll-out of the lowest value."""
-    as_messages: bool = False
-    """Write plain text as messages, so that TRL applies the policy's chat template."""
-    tokenizer_path: str | None = None
-    """Turns roll-outs that are token ids alone into text."""
-
-    def __post_init__(self) -> None:
-        check_at_least(self, 1, "top")
-        if self.min_value is not None and math.isnan(self.min_value):
-            raise UserError("--min-value must be a number")
+from verifier.evaluation.select_config import SelectConfig
+from verifier.runtime.errors import UserError
 
 
 def main(args: list[str] | None = None) -> None:
@@ -43,13 +11,13 @@ def main(args: list[str] | None = None) -> None:
 
 def _select(config: SelectConfig) -> None:
     from verifier.data.io.outputs import Output
-    from verifier.data.io.sources import choose_split, open_splits
+    from verifier.data.io.sources import open_source
     from verifier.data.io.writers import check_rows_output
-    from verifier.evaluation.pick_rows import RowFormat, write_picks
-    from verifier.evaluation.picks import Rule, choose_picks
+    from verifier.evaluation.pick_rows import write_picks
+    from verifier.evaluation.picks import choose_picks
     from verifier.runtime.files import claim
 
-    source, path = choose_split(open_splits(config.data_path), "train"), config.output_path
+    source, path = open_source(config.data_path), config.output_path
     output = Output(path, "select", ["prompt", "value", "chosen" if config.pairs else "completion"])
     check_rows_output(output, config.data_path)
     decode = None
@@ -62,10 +30,7 @@ def _select(config: SelectConfig) -> None:
         decode = prompt_format.decode
     lock = claim(path.parent, f".{path.name}.lock")
     try:
-        picks = choose_picks(
-            source, config, Rule(config.by == "vote", config.top, config.min_value, config.pairs), decode
-        )
-        write_picks(picks, source, config, RowFormat(config.as_messages or picks.has_messages, decode), output)
+        write_picks(choose_picks(source, config, decode), source, config, decode, output)
     finally:
         lock.release()
 

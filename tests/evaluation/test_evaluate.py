@@ -68,7 +68,7 @@ def unlabelled(rows):
 
 
 @pytest.mark.parametrize("layout", [list, flat, unlabelled])
-def test_the_figures_are_those_worked_out_on_paper(evaluate, layout):
+def test_the_metrics_are_those_worked_out_on_paper(evaluate, layout):
     summary, page = evaluate(layout(SCORED))
     assert (summary["auroc_within"], summary["auroc_last"]) == pytest.approx((0.5, 5.5 / 9))
     assert summary["best_of_n"] == pytest.approx({"1": 0.5, "2": 0.5, "3": 0.5})
@@ -169,7 +169,7 @@ def test_where_the_largest_groups_are_the_easiest_all_problems_are_shown_too(eva
 
     easy = [row(i, [i] * 4, [0.5] * 4) for i in range(10, 20)]
     values = [[0.9, 0.2, 0.1]] * 20 + [[0.5, 0.3, 0.3]] * 5 + [[0.5, 0.6, 0.1]] * 5
-    hard = [row(i, [i, 0, 0], own) for i, own in enumerate(values, 20)]
+    hard = [row(i, [i, 0, 0], row_values) for i, row_values in enumerate(values, 20)]
     summary, page = evaluate(easy + hard)
     every = summary["among_all"]
     assert summary["best_of_n"]["4"] == summary["random_pick_at_n"]["4"] == 1

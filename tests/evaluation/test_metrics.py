@@ -20,7 +20,7 @@ def test_auroc_depends_on_order_alone(scores):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_figures_agree_with_scikit_learn(seed, monkeypatch):
+def test_metrics_agree_with_scikit_learn(seed, monkeypatch):
     monkeypatch.setattr(metrics, "_CHUNK", 700)
     rng = np.random.default_rng(seed)
     truth = rng.random(3000) < 0.4
@@ -44,7 +44,7 @@ def test_figures_agree_with_scikit_learn(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("levels", [2, 3, 9, 256, 10**6])
-def test_auroc_on_fractions_is_the_share_of_unequal_pairs_in_the_right_order(levels):
+def test_auroc_on_fractions_is_the_fraction_of_unequal_pairs_in_the_right_order(levels):
     rng = np.random.default_rng(levels)
     targets, counts = rng.permutation(np.arange(600) % levels) / levels, rng.integers(3, size=600)
     scores = rng.normal(targets).round(1)

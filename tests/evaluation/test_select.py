@@ -104,10 +104,12 @@ def test_trials_that_open_differently_share_what_they_can(select):
     assert json.loads(pick["tools"]) == TOOLS and pair["prompt"] == [say("system", "Help.")]
 
 
-def test_text_becomes_messages_on_request_or_beside_other_messages(select):
+def test_text_becomes_messages_on_request_or_beside_other_messages(select, capsys):
     expected = {"prompt": [say("user", "6 x 7?")], "completion": [say("assistant", "41")]}
     assert select(GROUPED, as_messages=True)[0].items() >= expected.items()
     assert select([*GROUPED, trial("Hi", "No.") | {"value": 0.2}])[0].items() >= expected.items()
+    assert "no chat template" not in capsys.readouterr().out
+    assert select(GROUPED)[0]["completion"] == "41" and "no chat template" in capsys.readouterr().out
     begun = {"prompt": [say("user", "q"), say("assistant", "So ")], "completion": "4", "value": 0.5}
     assert select([begun])[0]["completion"] == [say("assistant", "So 4")]
 

@@ -23,13 +23,16 @@ def test_estimators_equal_the_mean_over_all_subsets(seed):
     def best(subset):
         return np.mean([correct[i] for i in subset if values[i] == values[subset].max()])
 
+    def any_correct(subset):
+        return correct[subset].any()
+
     def voted(subset, weights):
         tally = {a: sum(weights[i] for i in subset if answers[i] == a) for a in set(answers[subset]) - {-1}}
         return np.mean([a == 0 for a, weight in tally.items() if weight == max(tally.values())] or [0])
 
     for n in range(1, total + 1):
         assert selection.best_of_n(values, correct, n) == pytest.approx(brute_force(total, n, best))
-        assert selection.pass_at_n(correct, n) == pytest.approx(brute_force(total, n, lambda s: correct[s].any()))
+        assert selection.best_of_n(correct, correct, n) == pytest.approx(brute_force(total, n, any_correct))
         for weights in (np.ones(total), values):
             expected = brute_force(total, n, lambda subset: voted(subset, weights))  # noqa: B023
             assert selection.vote(answers, weights, correct, n) == pytest.approx(expected)
@@ -52,7 +55,7 @@ def test_a_vote_among_thousands_takes_little_memory():
     assert accuracy == 1 and peak < 40e6
 
 
-def test_the_interval_is_the_usual_one_for_a_share():
+def test_the_interval_is_the_usual_one_for_a_proportion():
     estimate = selection.estimate([0.0, 1.0] * 200)
     assert estimate == pytest.approx((0.5, 0.5 - 0.049, 0.5 + 0.049, 400), abs=0.006)
 

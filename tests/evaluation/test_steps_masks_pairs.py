@@ -93,7 +93,7 @@ def test_one_command_gives_the_f1_of_plain_forward_passes(value_model, tmp_path,
 
     values = [[value(row, steps) for steps in (1, 2, 3)] for row in rows]
     threshold = sum(sorted(map(min, values))[11:13]) / 2
-    predicted = [[*(i for i in range(3) if own[i] < threshold), -1][0] for own in values]
+    predicted = [[*(i for i in range(3) if step_values[i] < threshold), -1][0] for step_values in values]
     hits = [row["label"] for row, guess in zip(rows, predicted, strict=True) if row["label"] == guess]
     wrong, right = (len(hits) - hits.count(-1)) / 18, hits.count(-1) / 6
     assert wrong and right
@@ -119,8 +119,8 @@ def test_a_pair_is_compared_within_its_row_only(evaluate, value_model):
 def test_whole_chats_get_the_values_of_their_prompts_and_completions(evaluate, value_model, tmp_path):
     chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "abc"}]
     evaluate([{"messages": chat, "label": 1}, {"prompt": "q", "completion": "abc", "label": 0}], model_path=value_model)
-    whole, parts = read_jsonl(tmp_path / "scored.jsonl")
-    assert whole["token_values"] == pytest.approx(parts["token_values"]) and "token_mask" not in whole
+    joined, parts = read_jsonl(tmp_path / "scored.jsonl")
+    assert joined["token_values"] == pytest.approx(parts["token_values"]) and "token_mask" not in joined
 
 
 def test_only_what_the_policy_wrote_counts_by_token_and_the_rest_is_grey(evaluate, value_model, tmp_path):

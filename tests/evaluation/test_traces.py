@@ -37,7 +37,7 @@ def test_a_trace_is_charted_and_each_turn_holds_what_led_to_its_value(evaluate):
     assert turns[2] == "0.200 largest dropuserand?assistantoops"
     assert turns[3].strip().endswith("I changed 3 files.userbye")
     assert ["checked" in button for button in turn_buttons(page)] == [False, False, True, False]
-    assert [a["d"] for tag, a in page.tags if tag == "path"] == ["M0 10l0 0M2 80l0 0 1-10", "M0 10l0 0 2 70"]
+    assert [a["d"] for tag, a in page.tags if tag == "path"] == ["M0 10L0 10M2 80L2 80 3 70", "M0 10L0 10 2 80"]
     assert page.tags.count(("details", {"class": "text input"})) == 1
     assert "script" not in dict(page.tags) and "majority" not in summary
 

@@ -52,24 +52,25 @@ def test_a_bad_verifier_is_called_so_first_and_in_words(evaluate, capsys):
     assert "1/816.758-109%" in page.text  # 1 + 7 x 2.25, and 7/8 x (1 - 2.25)
 
 
-def test_the_audits_figures_are_those_of_simulated_audits():
+def test_the_audits_costs_are_those_of_simulated_audits():
     rng = np.random.default_rng(0)
     values = rng.beta(0.2, 0.2, 400_000)
     labels, draws = rng.random(len(values)) < values, rng.random(len(values))
     ratio = np.mean((labels - values) ** 2) / labels.var()
 
-    def noise(values, share):
-        return np.var(values + (labels - values) * (draws < share) / share) / labels.var()
+    def noise(values, p):
+        return np.var(values + (labels - values) * (draws < p) / p) / labels.var()
 
-    found = audit_costs.at_share(ratio, 1 / 8)
-    assert found[1:3] == pytest.approx([noise(values, 1 / 8), noise(labels.mean(), 1 / 8)], rel=0.03)
-    assert noise(labels.mean(), 1 / 8 / (1 - found.calls_saved)) == pytest.approx(found.variance, rel=0.03)
+    found = [audit_costs.noise(x, 1 / 8) for x in (ratio, 1)]
+    assert found == pytest.approx([noise(values, 1 / 8), noise(labels.mean(), 1 / 8)], rel=0.03)
+    saved = audit_costs.calls_saved(ratio, 1 / 8)
+    assert noise(labels.mean(), 1 / 8 / (1 - saved)) == pytest.approx(found[0], rel=0.03)
 
-    costs = {share: (1 + 10 * share) * noise(values, share) / 11 for share in (0.05, 0.1, 0.2, 0.4, 0.8)}
+    costs = {p: (1 + 10 * p) * noise(values, p) / 11 for p in (0.05, 0.1, 0.2, 0.4, 0.8)}
     best = min(costs, key=costs.get)
-    assert audit_costs.at_cost(ratio, 10)[1:] == pytest.approx([best, costs[best]], rel=0.03)
+    assert audit_costs.cheapest_audit(ratio, 10) == pytest.approx([best, costs[best]], rel=0.03)
 
 
 @pytest.mark.parametrize(("ratio", "expected"), [(0, (0, 0.25)), (0.9, (1, 1)), (1, (1, 1)), (3, (1, 1))])
 def test_a_perfect_verifier_needs_no_judge_and_a_poor_one_needs_it_always(ratio, expected):
-    assert audit_costs.at_cost(ratio, 3)[1:] == expected
+    assert audit_costs.cheapest_audit(ratio, 3) == expected

@@ -35,6 +35,11 @@ def as_label(value: Any) -> float:
     return label
 
 
+def as_written(label: float) -> float:
+    """For a file: an integer, unless it is a fraction."""
+    return label if label % 1 else int(label)
+
+
 def success(labels: Any) -> Any:
     """What the value should be, for one label or for an array. Unfinished counts as failure."""
     return labels * (labels != UNFINISHED)

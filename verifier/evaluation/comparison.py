@@ -1,6 +1,7 @@
 """Several scorings' metrics side by side, with a paired bootstrap interval on each difference."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,11 +36,13 @@ def compare(sides: list[Side], outcomes: Outcomes, left_out: Collection[int], fl
             notes.append(f"mse_ratio is not compared, as the scores of {side.name} are not all from 0 to 1.")
     if outcomes.first_errors is not None:
         notes.append("The process F1 is not compared, as its threshold depends on the scale.")
-    probabilities = all(side.probabilities for side in sides)
+    mse_ratio = None
+    if all(side.probabilities for side in sides):
+        mse_ratio = _pooled([partial(metrics.mse_ratio, x, targets) for x in scores], problems)
     compared = {
         "auroc_within": _paired([metrics.aurocs_within(x, targets, problems) for x in scores]),
-        "auroc_last": _aurocs(scores, targets, problems),
-        "mse_ratio": _mse_ratios(scores, targets, problems) if probabilities else None,
+        "auroc_last": _pooled([Pairs(x, targets).auroc for x in scores], problems),
+        "mse_ratio": mse_ratio and mse_ratio | {"lower_is_better": True},
     }
     for metric in filter(None, [*compared.values(), *best_of_n.values()]) if flattered else ():
         metric["intervals"] = [None] * len(sides)
@@ -55,25 +58,15 @@ def _paired(per_problem: list[list[float]]) -> dict[str, Any] | None:
     return _metric(table.mean(1).round(12).tolist(), [(x.low, x.high) for x in estimates], table.shape[1])
 
 
-def _aurocs(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
-    sides = [Pairs(x, targets) for x in scores]
-    return _pooled(lambda weights: [pairs.auroc(weights) for pairs in sides], problems)
-
-
-def _mse_ratios(scores: list[np.ndarray], targets: np.ndarray, problems: np.ndarray) -> dict[str, Any] | None:
-    metric = _pooled(lambda weights: [metrics.mse_ratio(x, targets, weights) for x in scores], problems)
-    return metric and metric | {"lower_is_better": True}
-
-
-def _pooled(measure: Callable[[np.ndarray], list[Any]], problems: np.ndarray) -> dict[str, Any] | None:
-    """For a metric that is no mean over problems. `measure` gives each side's, from each roll-out's weight."""
-    if None in (values := measure(np.ones(len(problems), int))):
+def _pooled(measures: list[Callable[[np.ndarray], Any]], problems: np.ndarray) -> dict[str, Any] | None:
+    """For a metric that is no mean over problems. Each side's measure gives it from the roll-outs' weights."""
+    if None in (values := [measure(np.ones(len(problems), int)) for measure in measures]):
         return None
     count, rng = int(problems.max()) + 1, np.random.default_rng(0)
     resamples: list[list[float]] = []
     while len(resamples) < selection.RESAMPLES:
         draws = np.bincount(rng.integers(count, size=count), minlength=count)
-        if None not in (resample := measure(draws[problems])):
+        if None not in (resample := [measure(draws[problems]) for measure in measures]):
             resamples.append(resample)
     table = np.array(resamples).T
     intervals = [

@@ -8,6 +8,7 @@ from verifier.data.columns import Columns
 from verifier.data.io.outputs import Output
 from verifier.data.io.sources import Source
 from verifier.evaluation.comparison import compare, show_comparison
+from verifier.evaluation.labelled_rows import labelled_rows
 from verifier.evaluation.matching import Side, aligned, read_side, shared_roll_outs
 from verifier.evaluation.outcomes import gather_outcomes
 from verifier.evaluation.printout import show_summary
@@ -65,4 +66,7 @@ class EvaluationJob:
         return summary
 
     def _read(self, side: int) -> Iterator[ScoredRollOut]:
-        return read_scored(self._sources[side], self.columns, self.first_error_key, any_scale=len(self.names) > 1)
+        compared = len(self.names) > 1
+        needed = ["value", "step_values"] if self.first_error_key and not compared else ["value"]
+        rows = labelled_rows(self._sources[side], self.columns, self.first_error_key)
+        return (item for _, item in read_scored(rows, self.columns, compared, needed))

@@ -4,7 +4,7 @@ One rule keeps the page small: whatever is too long keeps what is nearest to its
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from verifier.evaluation.outcomes import Outcomes
-from verifier.evaluation.scored_file import ScoredRollOut
+from verifier.evaluation.scored_file import ScoredRollOut, Tokens
 from verifier.evaluation.turns import Passage, passages_of, runs, split_turns
 
 MAX_ROLL_OUTS, MAX_PARTS, MAX_BLOCKS, MAX_TOKENS = 100, 40, 8, 600
@@ -95,7 +95,7 @@ def _excerpt(item: ScoredRollOut, label: float, copies: int, step_threshold: flo
     gold = [] if item.gold is None else [Passage("", f"Gold answer: {item.gold}", False)]
     numbers = _kept(len(parts), MAX_PARTS, [*first_errors.values(), *([turn_drop.at] if turn_drop else [])])
     prompt, *shown = _shortened([passages_of(item.prompt, by_policy=False) + gold, *(parts[i] for i in numbers)])
-    tokens, token_drop = _tokens(item)
+    tokens, token_drop = _shown_tokens(item.tokens) if item.tokens else ([], None)
     return Excerpt(
         roll_out=item,
         outcome=_OUTCOMES.get(label, f"labelled {label:g}"),
@@ -113,20 +113,17 @@ def _excerpt(item: ScoredRollOut, label: float, copies: int, step_threshold: flo
 
 def _parts(item: ScoredRollOut) -> list[list[Passage]]:
     if item.step_values and isinstance(item.completion, str):
-        starts = [0, *(end + len("\n\n") for end in item.step_ends[:-1])]
-        return [
-            passages_of(item.completion[start:end], True) for start, end in zip(starts, item.step_ends, strict=True)
-        ]
-    if item.token_texts and not item.is_trace:
+        steps = pairwise([-len("\n\n"), *item.transcript.step_ends])
+        return [passages_of(item.completion[before + len("\n\n") : end], True) for before, end in steps]
+    texts = item.tokens.texts if item.tokens else None
+    if texts and not item.is_trace:
         return []
-    return split_turns(item.completion, item.transcript.mask, None if item.truncated else item.token_texts)
+    return split_turns(item.completion, item.transcript.mask, None if item.truncated else texts)
 
 
-def _tokens(item: ScoredRollOut) -> tuple[list[ShownToken], Drop | None]:
-    values, written = item.token_values, item.written
-    if values is None or written is None:
-        return [], None
-    drop, texts = _largest_drop(np.where(written, values, np.nan)), item.token_texts or ["▮"] * len(values)
+def _shown_tokens(tokens: Tokens) -> tuple[list[ShownToken], Drop | None]:
+    values, written, texts = tokens.values, tokens.written, tokens.texts or ["▮"] * len(tokens.values)
+    drop = _largest_drop(np.where(written, values, np.nan))
     numbers = _kept(len(values), MAX_TOKENS, [drop.at] if drop else [])
     limit = MAX_CHARACTERS // len(numbers)
     return [ShownToken(i, _without_middle(texts[i], limit), float(values[i]), written[i]) for i in numbers], drop
@@ -162,10 +159,9 @@ def _without_middle(text: str, limit: int) -> str:
 def _chart(values: np.ndarray, drop: Drop | None) -> list[str]:
     """The values, with a gap where truncation dropped turns, and the largest drop. A value of 1 is at y = 0."""
 
-    def path(turns: list[int]) -> str:
-        points = [(turn, round(100 * (1 - values[turn]))) for turn in turns]
-        moves = "".join(f" {x - last_x} {y - last_y}" for (last_x, last_y), (x, y) in pairwise(points))
-        return f"M{points[0][0]} {points[0][1]}l0 0{moves}".replace(" -", "-")
+    def path(turns: Iterable[int]) -> str:
+        points = [f"{turn} {round(100 * (1 - values[turn]))}" for turn in turns]
+        return f"M{points[0]}L{' '.join(points)}"  # The first comes twice, so that one alone is a dot.
 
-    line = "".join(path(list(range(start, stop))) for start, stop in runs(~np.isnan(values)))
+    line = "".join(path(range(start, stop)) for start, stop in runs(~np.isnan(values)))
     return [line, path([drop.since, drop.at])] if drop else [line]

@@ -17,47 +17,48 @@ from verifier.grading.graders import check_gold
 from verifier.runtime.errors import UserError, located
 
 Labels = list[tuple[float | None, int | None]]
+"""Each roll-out's label and first error."""
 
 
 def labelled_rows(source: Source, columns: Columns, first_error_key: str | None) -> Iterator[tuple[Group, Labels]]:
-    def labelled(group: Group) -> Group:
-        error_key = first_error_key and find_column(first_error_key, group.row)
-        if first_error_key and not error_key:
-            names = ", ".join(map(repr, group.row))
-            raise UserError(f"{group.place}: --first-error-key {first_error_key} is not among the columns {names}")
-        return with_labels(group, columns, nulls=True) if _has_labels(group, columns, error_key) else group
+    """With no column of labels, the first error gives the outcome. Else it is None, to be graded by the gold answer."""
 
-    for group in checked_labels(map(labelled, read_groups(source, columns))):
+    def has_labels(group: Group) -> bool:
+        error_key = _error_column(group, first_error_key)
+        if key := group.layout.get("label"):
+            return key != error_key
+        return bool(columns.label_key or group.is_preference or not (error_key or columns.find("answer", group.row)))
+
+    groups = (with_labels(x, columns, nulls=True) if has_labels(x) else x for x in read_groups(source, columns))
+    for group in checked_labels(groups):
+        labels: Labels
         with located(group.place):
-            labels = _outcomes(group, columns, first_error_key)
+            if error_key := _error_column(group, first_error_key):
+                errors = _first_errors(group, error_key)
+                by_error = [math.nan if error is None else float(error == NO_ERROR) for error in errors]
+                outcomes = [item.label for item in group.transcripts] if has_labels(group) else by_error
+                labels = list(zip(outcomes, errors, strict=True))
+            elif has_labels(group):
+                labels = list(map(_by_its_labels, group.transcripts))
+            else:
+                check_gold(group.row[columns.require("answer", group.row)])
+                labels = [(None, None)] * len(group.transcripts)
         yield group, labels
 
 
-def check_outcomes(source: Source, columns: Columns, first_error_key: str | None) -> None:
-    """Find faults in the labels before any time is spent on scoring."""
-    for _ in labelled_rows(source, columns, first_error_key):
-        pass
+def optionally_labelled_rows(source: Source, columns: Columns) -> Iterator[tuple[Group, Labels]]:
+    """A missing label is NaN. Nothing is kept from row to row."""
+    for group in read_groups(source, columns):
+        if "label" in group.layout or columns.label_key:
+            group = with_labels(group, columns, nulls=True)
+        yield group, [(item.label, None) for item in group.transcripts]
 
 
-def _has_labels(group: Group, columns: Columns, error_key: str | None) -> bool:
-    """Or must have: with no labels, the first error or the gold answer gives the outcome."""
-    if key := group.layout.get("label"):
-        return key != error_key
-    return bool(columns.label_key or group.is_preference or not (error_key or columns.find("answer", group.row)))
-
-
-def _outcomes(group: Group, columns: Columns, first_error_key: str | None) -> Labels:
-    """Each roll-out's label and first error."""
-    row, error_key = group.row, first_error_key and find_column(first_error_key, group.row)
-    if error_key:
-        errors = _first_errors(row, error_key, group)
-        if _has_labels(group, columns, error_key):
-            return [(item.label, error) for item, error in zip(group.transcripts, errors, strict=True)]
-        return [(math.nan if error is None else float(error == NO_ERROR), error) for error in errors]
-    if not _has_labels(group, columns, None):
-        check_gold(row[columns.require("answer", row)])
-        return [(None, None)] * len(group.transcripts)
-    return list(map(_by_its_labels, group.transcripts))
+def _error_column(group: Group, name: str | None) -> str | None:
+    if name and not find_column(name, group.row):
+        names = ", ".join(map(repr, group.row))
+        raise UserError(f"{group.place}: --first-error-key {name} is not among the columns {names}")
+    return name and find_column(name, group.row)
 
 
 def _by_its_labels(item: Transcript) -> tuple[float, int | None]:
@@ -70,10 +71,11 @@ def _by_its_labels(item: Transcript) -> tuple[float, int | None]:
     return math.nan if unknown_end else item.label, None if any(map(math.isnan, before)) else error
 
 
-def _first_errors(row: Row, key: str, group: Group) -> list[int | None]:
-    cell = (literal_list(row[key]) or row[key]) if isinstance(row[key], str) else row[key]
+def _first_errors(group: Group, key: str) -> list[int | None]:
+    cell = group.row[key]
     if is_null(cell):
         return [None] * len(group.transcripts)
+    cell = (literal_list(cell) or cell) if isinstance(cell, str) else cell
     cells = cell if isinstance(cell, list) else [cell]
     check_parallel(key, cells, len(group.transcripts))
     with located(f"column {key!r}"):

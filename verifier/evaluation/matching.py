@@ -42,7 +42,7 @@ def read_side(name: str, roll_outs: Iterable[ScoredRollOut]) -> Side:
         label = _digest(item.gold) if item.label is None else _digest(float(item.label), item.first_error)
         entries.append(RollOutKey(item.place, item.problem, content, label))
         values.append(math.nan if item.value is None else item.value)
-        for cell in (item.value, item.token_values, item.step_values, item.turn_values):
+        for cell in (item.value, item.tokens and item.tokens.values, item.step_values, item.turn_values):
             scores = np.array(cell, float)  # None becomes NaN, which is in no range.
             probabilities = probabilities and not ((scores < 0) | (scores > 1)).any()
         truncated += item.truncated
@@ -78,7 +78,7 @@ def shared_roll_outs(roll_outs: Iterable[ScoredRollOut], sides: list[Side]) -> I
     for item, left_out in zip(roll_outs, lacking, strict=True):
         kept = replace(item, value=None) if left_out else item
         if not sides[0].probabilities:
-            kept = replace(kept, token_values=None, step_values=None, turn_values=None, first_error=None)
+            kept = replace(kept, tokens=None, step_values=None, turn_values=None, first_error=None)
         yield kept
 
 

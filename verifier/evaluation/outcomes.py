@@ -62,8 +62,7 @@ def gather_outcomes(
     with grader.workers, progress(None, every=10) as report:
         answer_groups = AnswerGroups(grader.workers)
         while batch := list(islice(numbered, 512)):
-            kept = _labelled([(order, item) for order, item in batch if item.value is not None], grader, counts)
-            counts["without_value"] += sum(item.value is None for _, item in batch)
+            kept = list(_with_value_and_label(batch, grader, counts))
             found += answer_groups.extract([ballot(item) for _, item in kept], [item.opened for _, item in kept])
             for order, item in kept:
                 problem = problem_numbers.setdefault(item.problem, len(problem_numbers))
@@ -71,9 +70,9 @@ def gather_outcomes(
                 lengths.append(item.lengths)
                 contents.append(_content_hash(item))
                 counts["truncated"] += item.truncated
-                if item.token_values is not None:
-                    token_scores.append(logit(item.token_values[item.written]).astype(np.float32))
-                if item.step_ends:
+                if item.tokens:
+                    token_scores.append(logit(item.tokens.values[item.tokens.written]).astype(np.float32))
+                if item.transcript.step_ends:
                     errors.append((item.first_error, item.predicted_error(step_threshold)))
             report(len(entries), f"read the answers of {len(entries):,} roll-outs")
         if not entries:
@@ -85,8 +84,6 @@ def gather_outcomes(
         orders, problems, values, labels, marked = map(np.array, zip(*entries, strict=True))
         numbers = _numbered(found, by_problem(problems), answer_groups)
     counts["answer_failures"] = answer_groups.failures
-    complete = token_scores if len(token_scores) == len(entries) else None
-    first_errors = _comparable(errors, counts)
     return Outcomes(
         order=orders,
         problems=problems,
@@ -96,10 +93,10 @@ def gather_outcomes(
         answers=numbers,
         marked=marked,
         contents=contents,
-        token_scores=complete,
+        token_scores=token_scores if len(token_scores) == len(entries) else None,
         length_unit=units[0],
         counts=counts,
-        first_errors=first_errors,
+        first_errors=_comparable(errors, counts),
         step_threshold=step_threshold,
     )
 
@@ -133,22 +130,24 @@ def _comparable(errors: list[tuple[int | None, int | None]], counts: Counter[str
     return both
 
 
-def _labelled(
+def _with_value_and_label(
     batch: list[tuple[int, ScoredRollOut]], grader: Grader, counts: Counter[str]
-) -> list[tuple[int, ScoredRollOut]]:
-    """Grade those with no label against the gold answer. Where grading fails, the roll-out is left out."""
-    ungraded = {order: item for order, item in batch if item.label is None}
+) -> Iterator[tuple[int, ScoredRollOut]]:
+    """Those with no label are graded against the gold answer. `counts` is told of what is left out."""
+    ungraded = {order: item for order, item in batch if item.label is None and item.value is not None}
     for item in ungraded.values():
         if item.text is None:
             raise UserError(f"{item.place}: with no label, grading needs the completion's text")
     replies = [(item.text if item.finished else None, item.gold) for item in ungraded.values()]
-    grades = grader.grade(replies, [item.opened for item in ungraded.values()])
-    labelled = {order: item for order, item in batch if item.label is None or not math.isnan(item.label)}
-    counts["without_label"] += len(batch) - len(labelled)
-    for (order, item), grade in zip(ungraded.items(), grades, strict=True):
-        counts["not_graded" if isinstance(grade, Failure) else "graded"] += 1
-        if isinstance(grade, Failure):
-            del labelled[order]
+    grades = dict(zip(ungraded, grader.grade(replies, [item.opened for item in ungraded.values()]), strict=True))
+    for order, item in batch:
+        label = grades.get(order, item.label)
+        if item.value is None:
+            counts["without_value"] += 1
+        elif isinstance(label, Failure):
+            counts["not_graded"] += 1
+        elif label is None or math.isnan(label):
+            counts["without_label"] += 1
         else:
-            labelled[order] = replace(item, label=float(grade))
-    return list(labelled.items())
+            counts["graded"] += order in grades
+            yield order, replace(item, label=float(label))

@@ -5,20 +5,23 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from verifier.data.columns import CONTENT_ROLES, SCORE_COLUMNS, Columns
+from verifier.data.columns import CONTENT_ROLES, SCORE_COLUMNS
 from verifier.data.io.outputs import Output
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
 from verifier.data.io.writers import as_text, write_rows
+from verifier.data.labels import as_written
 from verifier.data.rows.layouts import COLLECTED, Group
 from verifier.data.rows.messages import as_content
 from verifier.data.rows.prompts import RENDERED
-from verifier.evaluation.picks import Decode, Picks, is_finished, scored_groups
+from verifier.evaluation.labelled_rows import find_column
+from verifier.evaluation.picks import Decode, Picks, read_candidates
 from verifier.evaluation.scored_file import ScoredRollOut
+from verifier.evaluation.select_config import SelectConfig
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import naming
@@ -29,22 +32,17 @@ _NOT_THE_PROBLEMS = {*SCORE_COLUMNS, *COLLECTED, "messages", "conversations", "c
 _OF_ONE_ROLL_OUT = ("completion", "value", "label", "finished", "input_ids", "completion_mask")
 
 
-class RowFormat(NamedTuple):
-    as_messages: bool
-    decode: Decode | None
-
-
-def write_picks(picks: Picks, source: Source, columns: Columns, form: RowFormat, output: Output) -> None:
+def write_picks(picks: Picks, source: Source, config: SelectConfig, decode: Decode | None, output: Output) -> None:
     """A problem's rows may be scattered, so the picks wait in a scratch file for their turn."""
     wanted, counts = np.unique(picks.places), Counter[str]()
     offsets = np.zeros(len(wanted), np.int64)
     has_cut_offs = not picks.finished[picks.places[:, 0]].all()
     with naming(output.path), tempfile.TemporaryFile(dir=output.path.parent) as scratch:
-        roll_outs = ((group, item) for group, items in scored_groups(source, columns) for item in items)
         done = 0
-        for place, (group, item) in enumerate(roll_outs):
+        for place, (group, item) in enumerate(read_candidates(source, config)):
             if done < len(wanted) and wanted[done] == place:
-                row = _row(group, item, form) | ({"finished": is_finished(item)} if has_cut_offs else {})
+                row = _row(group, item, _texts(group, item, config.as_messages or picks.has_messages, decode))
+                row |= {"finished": item.finished} if has_cut_offs else {}
                 offsets[done], done = scratch.tell(), done + 1
                 scratch.write(json.dumps(row, default=as_text).encode() + b"\n")
         if source.stamp != picks.stamp:
@@ -58,10 +56,11 @@ def write_picks(picks: Picks, source: Source, columns: Columns, form: RowFormat,
             counts.clear()
             for places in offsets[np.searchsorted(wanted, picks.places)]:
                 chosen, *rejected = map(read, places)
-                row = _pair(chosen, rejected[0], bool(form.decode)) if rejected else chosen
+                row = _pair(chosen, rejected[0], bool(decode)) if rejected else chosen
                 counts["rows" if row else "unpaired"] += 1
                 if row:
                     counts["ids"] += "input_ids" in chosen and bool(rejected)
+                    counts["plain"] += isinstance(row["prompt"], str) and not (decode or RENDERED.match(row["prompt"]))
                     yield row
             if not counts["rows"]:
                 raise UserError("no pick is left to write: lower --min-value, or give problems with several roll-outs")
@@ -70,32 +69,27 @@ def write_picks(picks: Picks, source: Source, columns: Columns, form: RowFormat,
     _report(picks, counts, output)
 
 
-def _row(group: Group, item: ScoredRollOut, form: RowFormat) -> Row:
-    label = (
-        {}
-        if item.label is None or np.isnan(item.label)
-        else {"label": item.label if item.label % 1 else int(item.label)}
-    )
-    tools = {"tools": json.dumps(item.transcript.tools)} if item.transcript.tools else {}  # Their shapes differ.
-    row = _texts(group, item, form) | {"value": item.value} | label | tools
+def _row(group: Group, item: ScoredRollOut, texts: Row) -> Row:
+    row = texts | {"value": item.value}
+    if item.label is not None and not np.isnan(item.label):
+        row["label"] = as_written(item.label)
+    if item.transcript.tools:
+        row["tools"] = json.dumps(item.transcript.tools)  # Their shapes differ.
     read = {group.layout[role] for role in _READ_ROLES if role in group.layout}
     taken = {*_NOT_THE_PROBLEMS, *row}
     return row | {k: cell for k, cell in group.row.items() if k not in read and k.strip().lower() not in taken}
 
 
-def _texts(group: Group, item: ScoredRollOut, form: RowFormat) -> Row:
-    prompt: Any
-    completion: Any
-    prompt, completion, as_messages = item.transcript.prompt, item.completion, form.as_messages
-    if item.decoded is not None and not isinstance(asked := as_content(group.row["prompt"]), np.ndarray):
-        prompt, completion, as_messages = _as_asked(asked, json.loads(str(group.collected_in))), item.decoded, True
+def _texts(group: Group, item: ScoredRollOut, as_messages: bool, decode: Decode | None) -> Row:
+    prompt, completion = item.transcript.prompt, item.transcript.completion
+    is_collected = group.collected_in and find_column("completions", group.row)
+    if is_collected and not isinstance(asked := as_content(group.row["prompt"]), np.ndarray):
+        prompt, completion, as_messages = _as_asked(asked, json.loads(str(group.collected_in))), item.text, True
     elif isinstance(completion, np.ndarray) or isinstance(prompt, np.ndarray):
-        prompt, completion = (x.tolist() if isinstance(x, np.ndarray) else x for x in (prompt, completion))
-        if form.decode:
-            return {
-                k: x if isinstance(x, str) else form.decode(x)
-                for k, x in (("prompt", prompt), ("completion", completion))
-            }
+        convert = decode or list
+        prompt, completion = (convert(x.tolist()) if isinstance(x, np.ndarray) else x for x in (prompt, completion))
+        if decode:
+            return {"prompt": prompt, "completion": completion}
         if isinstance(prompt, str) or isinstance(completion, str):
             raise UserError(f"{item.place}: text beside token ids needs --tokenizer-path")
         mask = [1] * len(completion) if item.transcript.mask is None else item.transcript.mask.astype(int).tolist()
@@ -153,6 +147,7 @@ def _report(picks: Picks, counts: Counter[str], output: Output) -> None:
         (int((~picks.finished[chosen]).sum()), "picks were cut off, as too few roll-outs finished: see `finished`"),
         (counts["unpaired"], "pairs are left out, as their roll-outs are identical or share no prompt"),
         (counts["ids"], "pairs are token ids. DPOTrainer needs text: pass --tokenizer-path"),
+        (counts["plain"], "rows stay plain text, to which TRL applies no chat template. For one, pass --as-messages"),
     ):
         if count:
             log.warning(f"{count:,} {note}")

@@ -52,14 +52,12 @@ def write_report(
     )
     environment.filters["decimals"] = lambda number: "-" if number is None else f"{number:.3f}"
     probabilities = bool(summary["calibration"])
-    ratio = summary["mse_ratio"]
     page = environment.get_template("report.html").generate(
         title=title,
         summary=summary,
         verdict_sentences=verdict_sentences(summary),
         warning=mse_ratio_warning(summary),
-        at_shares=[audit_costs.at_share(ratio, p) for p in audit_costs.AUDIT_SHARES if ratio is not None],
-        at_costs=[audit_costs.at_cost(ratio, cost) for cost in audit_costs.JUDGE_COSTS if ratio is not None],
+        audit=audit_costs,
         methods={name: text for name, text in METHODS.items() if name in summary},
         with_interval=with_interval,
         among_all=summary["among_all"] if groups_differ(summary) else None,

@@ -2,27 +2,34 @@
 
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from verifier.data.columns import Columns
 from verifier.data.io.csv_file import literal_list
-from verifier.data.io.sources import Source
+from verifier.data.labels import UNFINISHED
 from verifier.data.reasoning import REASONING_FIELDS, opens_reasoning
 from verifier.data.rows.layouts import Group
 from verifier.data.rows.messages import Content, check_parallel
 from verifier.data.transcript import Transcript
 from verifier.evaluation.first_errors import first_under
-from verifier.evaluation.labelled_rows import Labels, find_column, labelled_rows
-from verifier.evaluation.turns import count_turns, is_reply, runs, written_characters
+from verifier.evaluation.labelled_rows import Labels, find_column
+from verifier.evaluation.turns import count_turns, is_reply, written_characters
 from verifier.runtime.errors import UserError, located
 
 _SCORES = ("value", "truncated", "token_values", "token_texts", "token_mask", "step_values", "turn_values")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+
+
+class Tokens(NamedTuple):
+    values: np.ndarray
+    written: np.ndarray
+    """True at each token that the policy wrote."""
+    texts: list[str] | None
 
 
 @dataclass(frozen=True)
@@ -31,47 +38,35 @@ class ScoredRollOut:
     problem: object
     """Equal for the roll-outs of one problem."""
     transcript: Transcript
-    """As it was scored."""
     prompt: Content
-    completion: Content
-    finished: bool
-    after_roll_in: bool
-    """Part of its reasoning is in the roll-in, and not in `completion`."""
+    """As text, where a row has that beside the ids."""
     label: float | None
     """None if it is yet to be graded, and NaN if the file has a null for it."""
     gold: Any
     value: float | None
     truncated: bool
-    token_values: np.ndarray | None
-    token_texts: list[str] | None
-    written: np.ndarray | None
-    """True at each token that the policy wrote, where the tokens are known."""
-    step_ends: tuple[int, ...]
+    tokens: Tokens | None
     step_values: list[float | None] | None
     """None for a step that was truncated away."""
     turn_values: list[float | None] | None
     """Likewise, for each reply of the policy."""
     first_error: int | None
     """As labelled. None if that is not known."""
-    decoded: str | None = None
-    """For token ids, the whole reply as text, which `verifier collect` writes beside them."""
+    text: str | None
+    """The last reply. For token ids it is known if `verifier collect` wrote it beside them, or from their texts."""
+
+    @property
+    def completion(self) -> Content:
+        return self.transcript.completion
+
+    @property
+    def finished(self) -> bool:
+        return self.transcript.finished and self.label != UNFINISHED
 
     def predicted_error(self, threshold: float) -> int | None:
         """None unless every step has a value."""
         values = [value for value in self.step_values or () if value is not None]
-        return first_under(values, threshold) if values and len(values) == len(self.step_ends) else None
-
-    @property
-    def text(self) -> str | None:
-        if self.decoded is not None:
-            return self.decoded
-        if isinstance(self.completion, np.ndarray):
-            return (
-                "".join(self.token_texts) if self.token_texts and not (self.truncated or self.after_roll_in) else None
-            )
-        if isinstance(self.completion, str):
-            return self.completion
-        return next((m["content"] for m in reversed(self.completion) if is_reply(m)), "")
+        return first_under(values, threshold) if values and values == self.step_values else None
 
     @property
     def is_trace(self) -> bool:
@@ -98,95 +93,83 @@ class ScoredRollOut:
             lengths = {"tokens": len(self.completion) if mask is None else int(mask.sum())}
         else:
             lengths = {"characters": written_characters(self.completion)}
-        if self.written is not None and not self.truncated:
-            lengths["tokens"] = int(self.written.sum())
+        if self.tokens and not self.truncated:
+            lengths["tokens"] = int(self.tokens.written.sum())
         return lengths
 
 
 def read_scored(
-    source: Source, columns: Columns, first_error_key: str | None, any_scale: bool = False
-) -> Iterator[ScoredRollOut]:
-    for group, labels in labelled_rows(source, columns, first_error_key):
+    rows: Iterable[tuple[Group, Labels]], columns: Columns, any_scale: bool, needed: Iterable[str] = ("value",)
+) -> Iterator[tuple[Group, ScoredRollOut]]:
+    """Each roll-out, with its row. `any_scale`: the scores need not be from 0 to 1."""
+    for group, labels in rows:
         with located(group.place):
-            roll_outs = read_row(group, labels, columns, first_error_key, any_scale)
-        yield from roll_outs
+            if missing := [name for name in needed if not find_column(name, group.row)]:
+                raise UserError(
+                    f"there is no column {missing[0]!r} among {', '.join(map(repr, group.row))}: "
+                    "run `verifier score` on this file first, or pass --model-path to `verifier evaluate`"
+                )
+            yield from ((group, item) for item in _read_row(group, labels, columns, any_scale))
 
 
-def read_row(
-    group: Group, labels: Labels, columns: Columns, first_error_key: str | None, any_scale: bool
-) -> list[ScoredRollOut]:
-    place, row, count = group.place, group.row, len(group.transcripts)
+def _read_row(group: Group, labels: Labels, columns: Columns, any_scale: bool) -> Iterator[ScoredRollOut]:
+    place, row = group.place, group.row
     answer_key = columns.require("answer", row) if columns.answer_key else columns.find("answer", row)
-    for name in ("value", "step_values") if first_error_key and not any_scale else ("value",):
-        if not find_column(name, row):
-            raise UserError(
-                f"no {name!r} among the columns {', '.join(map(repr, row))}: pass --model-path to score them"
-            )
-
-    def cells(name: str) -> list[Any]:
-        cell = row[key] if (key := find_column(name, row)) else None
-        if isinstance(cell, str):  # as a spreadsheet saves it
-            cell = literal_list(cell) or cell.strip() or None
-        found = [cell] * count if cell is None or group.flat else cell if isinstance(cell, list) else [cell]
-        check_parallel(name, found, count)
-        return found
-
-    shown = isinstance(row.get("prompt"), str)  # Collected rows have the text beside the ids.
+    has_prompt_text = isinstance(row.get("prompt"), str)
     after_roll_in = len({len(item.prompt) for item in group.transcripts}) > 1
-    replies = cells("completions") if group.collected_in else [None] * count
-    roll_outs = []
-    for item, (label, first_error), value, truncated, values, texts, mask, steps, turns, decoded in zip(
-        group.transcripts, labels, *map(cells, _SCORES), replies, strict=True
+    replies = _cells(group, "completions") if group.collected_in else [None] * len(labels)
+    for item, (label, first_error), text, value, truncated, values, texts, mask, steps, turns in zip(
+        group.transcripts, labels, replies, *(_cells(group, name) for name in _SCORES), strict=True
     ):
-        truncated = str(truncated).lower() == "true"
-        token_values = None if values is None else _scores(values, "token_values", any_scale)
-        written = _written(item, values, mask, truncated)
-        turn_count = count_turns(item.completion, item.mask)
-        if turns is None and token_values is not None and written is not None and not truncated:
-            turns = _at_ends_of_runs(token_values, written, turn_count)
-        roll_out = ScoredRollOut(
+        truncated, turn_count = str(truncated).lower() == "true", count_turns(item.completion, item.mask)
+        tokens = None
+        if values is not None:
+            values = _scores(values, "token_values", any_scale)
+            written = _written(len(values), mask, None if truncated else item.mask)
+            tokens = Tokens(values, written, texts if texts and len(texts) == len(values) else None)
+        yield ScoredRollOut(
             place,
-            place if group.is_preference else group.problem or place,
+            problem=place if group.is_preference else group.problem or place,
             transcript=item,
-            prompt=row["prompt"] if shown and isinstance(item.prompt, np.ndarray) else item.prompt,
-            completion=item.completion,
-            finished=item.finished,
-            after_roll_in=after_roll_in,
+            prompt=row["prompt"] if has_prompt_text and isinstance(item.prompt, np.ndarray) else item.prompt,
             label=label,
             gold=row[answer_key] if answer_key else None,
             value=None if value is None else _scores([value], "value", any_scale).item(),
             truncated=truncated,
-            token_values=token_values,
-            token_texts=texts if values and texts and len(texts) == len(values) else None,
-            written=written,
-            step_ends=item.step_ends,
+            tokens=tokens,
             step_values=_one_for_each("step", steps, len(item.step_ends), any_scale) if columns.steps else None,
             turn_values=_one_for_each("turn", turns, turn_count, any_scale) if turn_count else None,
             first_error=first_error,
-            decoded=decoded,
+            text=_last_reply(item.completion, None if truncated or after_roll_in else tokens) if text is None else text,
         )
-        roll_outs.append(roll_out)
-    return roll_outs
 
 
-def _written(item: Transcript, token_values: Any, token_mask: Any, truncated: bool) -> np.ndarray | None:
-    if token_values is not None:
-        count = len(token_values)
-    elif isinstance(item.completion, np.ndarray):
-        count, token_mask = len(item.completion), None
-    else:
-        return None
+def _cells(group: Group, name: str) -> list[Any]:
+    """The column's cell for each roll-out: None if the cell is empty, or there is no such column."""
+    cell = group.row[key] if (key := find_column(name, group.row)) else None
+    if isinstance(cell, str):  # as a spreadsheet saves it
+        cell = literal_list(cell) or cell.strip() or None
+    if cell is None:
+        return [None] * len(group.transcripts)
+    cells = cell if isinstance(cell, list) and not group.flat else [cell]
+    check_parallel(name, cells, len(group.transcripts))
+    return cells
+
+
+def _last_reply(completion: Content, tokens: Tokens | None) -> str | None:
+    if isinstance(completion, np.ndarray):
+        return "".join(tokens.texts) if tokens and tokens.texts else None
+    if isinstance(completion, str):
+        return completion
+    return next((message["content"] for message in reversed(completion) if is_reply(message)), "")
+
+
+def _written(count: int, token_mask: Any, input_mask: np.ndarray | None) -> np.ndarray:
     if token_mask is None:
-        token_mask = [1] * count if item.mask is None or truncated else item.mask[:count].tolist()
+        token_mask = [1] * count if input_mask is None else input_mask[:count].tolist()
     if not isinstance(token_mask, list) or len(token_mask) != count or any(x not in (0, 1) for x in token_mask):
         raise UserError(f"a roll-out has {count} token values, and its token_mask must have a 0 or a 1 for each")
     return np.array(token_mask, bool)
-
-
-def _at_ends_of_runs(token_values: np.ndarray, written: np.ndarray, turns: int) -> list[float] | None:
-    """The turns' values, if each run of the policy's tokens is one turn."""
-    last_tokens = [stop - 1 for _, stop in runs(written)]
-    return token_values[last_tokens].tolist() if len(last_tokens) == turns else None
 
 
 def _one_for_each(part: str, cell: Any, count: int, any_scale: bool) -> list[float | None] | None:

@@ -35,11 +35,6 @@ def best_of_n(scores: np.ndarray, targets: np.ndarray, n: int) -> float:
     return float(np.diff(within) @ (np.bincount(level, targets) / counts))
 
 
-def pass_at_n(targets: np.ndarray, n: int) -> float:
-    """The subset's best label."""
-    return best_of_n(targets, targets, n)
-
-
 def vote(answers: np.ndarray, weights: np.ndarray, targets: np.ndarray, n: int) -> float:
     """The answer with the most weight wins. A roll-out with no answer abstains; if all do, one is picked at random."""
     names, ballots = np.unique(answers, return_inverse=True)

@@ -1,6 +1,5 @@
 """The metrics of `summary.json`, from a scored file's outcomes."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,8 +10,6 @@ from verifier.evaluation.first_errors import process_metrics
 from verifier.evaluation.outcomes import Outcomes
 from verifier.evaluation.votes import why_no_votes
 
-Method = Callable[[np.ndarray, int], float]
-"""From a problem's roll-outs and N, to the accuracy of choosing among N of them."""
 METHODS = {
     "best_of_n": "best by value",
     "weighted_majority": "weighted vote",
@@ -42,25 +39,23 @@ def summarize(outcomes: Outcomes, probabilities: bool = True, flattered: bool = 
     if (targets % 1).any():
         notes.append("Some labels are fractions, so an accuracy is a mean label, and pass@N is the best label of N.")
 
-    methods: dict[str, Method] = {
-        "best_of_n": lambda group, n: selection.best_of_n(values[group], targets[group], n),
-        "best_by_length": lambda group, n: selection.best_of_n(length_scores[group], targets[group], n),
-        "pass_at_n": lambda group, n: selection.pass_at_n(targets[group], n),
-    }
-    answers = outcomes.answers
-    if reason := why_no_votes(answers, outcomes.marked, targets, problems):
+    scores = {"best_of_n": values, "best_by_length": length_scores, "pass_at_n": targets}
+    weights = {"majority": np.ones(len(values))} | ({"weighted_majority": values} if probabilities else {})
+    if reason := why_no_votes(outcomes.answers, outcomes.marked, targets, problems):
         notes.append(f"The votes are left out: {reason}.")
-    else:
-        methods["majority"] = lambda group, n: selection.vote(answers[group], np.ones(len(group)), targets[group], n)
-        if probabilities:
-            methods["weighted_majority"] = lambda group, n: selection.vote(
-                answers[group], values[group], targets[group], n
-            )
+        weights = {}
+
+    def accuracy(method: str, group: np.ndarray, n: int) -> float:
+        if method in scores:
+            return selection.best_of_n(scores[method][group], targets[group], n)
+        return selection.vote(outcomes.answers[group], weights[method][group], targets[group], n)
+
     sizes = selection.sizes_to_try([len(group) for group in groups])
     curves = {
-        name: {n: selection.estimate([method(group, n) for group in groups if len(group) >= n]) for n in sizes}
-        for name, method in methods.items()
+        name: {n: selection.estimate([accuracy(name, group, n) for group in groups if len(group) >= n]) for n in sizes}
+        for name in scores | weights
     }
+    among_all = {name: [accuracy(name, group, len(group)) for group in groups] for name in curves}
     if len({len(group) for group in groups}) > 1:
         notes.append(
             "Problems differ in their number of roll-outs; each N uses the problems that have at least N, "
@@ -107,7 +102,7 @@ def summarize(outcomes: Outcomes, probabilities: bool = True, flattered: bool = 
             n: float(np.mean([targets[group].mean() for group in groups if len(group) >= n])) for n in sizes
         },
         "headline_n": selection.usual_size([len(group) for group in groups]),
-        "among_all": _among_all(methods, groups, targets),
+        "among_all": _among_all(among_all, [targets[group].mean() for group in groups]),
         "last_token": last,
         "calibration": [{"count": int(n), "value": v / n, "correct": t / n} for n, v, t in calibration if n],
         "by_position": [asdict(bucket) for bucket in buckets],
@@ -116,10 +111,8 @@ def summarize(outcomes: Outcomes, probabilities: bool = True, flattered: bool = 
     }
 
 
-def _among_all(methods: dict[str, Method], groups: list[np.ndarray], targets: np.ndarray) -> dict[str, Any]:
+def _among_all(accuracies: dict[str, list[float]], at_random: list[float]) -> dict[str, Any]:
     """Choosing among all of each problem's roll-outs, so that no problem is left out for having fewer."""
-    accuracies = {name: [method(group, len(group)) for group in groups] for name, method in methods.items()}
-    at_random = [targets[group].mean() for group in groups]
     estimates = {name: selection.estimate(each) for name, each in accuracies.items()}
     gains = np.subtract(accuracies["best_of_n"], at_random)
     estimates["gain_over_random"] = selection.estimate(gains.tolist(), bounds=(-1, 1))

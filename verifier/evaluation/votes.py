@@ -5,7 +5,6 @@ from math import comb
 
 import numpy as np
 
-from verifier.data.labels import UNFINISHED
 from verifier.evaluation.scored_file import ScoredRollOut
 from verifier.grading.answer_groups import NO_ANSWER
 from verifier.grading.replies import stated_answer
@@ -22,8 +21,14 @@ def has_marked_answer(item: ScoredRollOut) -> bool:
 
 def ballot(item: ScoredRollOut) -> str | None:
     """The text to read its answer from. A number that an agent merely mentions is no answer."""
-    abstains = not item.finished or item.label == UNFINISHED or (item.is_trace and not has_marked_answer(item))
+    abstains = not item.finished or (item.is_trace and not has_marked_answer(item))
     return None if abstains else item.text
+
+
+def answer_weights(answers: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each of a problem's roll-outs, the sum of the values of those that give its answer; -1 if it gives none."""
+    sums = np.bincount(answers - NO_ANSWER, values)
+    return np.where(answers == NO_ANSWER, -1, sums[answers - NO_ANSWER])
 
 
 def why_no_votes(answers: np.ndarray, marked: np.ndarray, targets: np.ndarray, problems: np.ndarray) -> str | None:

@@ -84,6 +84,11 @@ class Source:
         return f"{self.name}, row {index + 1}"
 
 
+def open_source(name: str) -> Source:
+    """The split `train`, or the only one."""
+    return choose_split(open_splits(name), "train")
+
+
 def open_splits(name: str) -> dict[str, Source]:
     """The splits at `name`. What has no splits is `train`, and so is the one split that NAME#SPLIT picks."""
     path = Path(name).expanduser()
