@@ -46,6 +46,8 @@ def _export(config: ExportConfig) -> None:
         trained = read_trained_prompts(source)
     if not model.head_design.ours:
         raise UserError(f"{source} is in another tool's layout already")
+    if model.record.reference_key:
+        raise UserError(f"{source} reads a reference, which other tools would leave out: use verifier serve")
 
     def write(folder: Path) -> None:
         convert = export.to_transformers if config.to == "transformers" else export.to_reward_model

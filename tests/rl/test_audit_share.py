@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the (verifier|audit's share|judg
 def audited(share, seed=0, path=None, judge=lambda truth, **_: truth, warn=warnings.warn):
     """A reward whose verifier reads each roll-out's value off its completion."""
     audit = Audit(BatchJudge(lambda given, rows: judge(**given.columns_at(rows))), share, path, seed, warn)
-    return Reward(lambda items: [float(item.completion) for item in items], audit)
+    return Reward(lambda items: [float(item.completion) for item in items], audit, lambda: None)
 
 
 def batch(values, labels, step=None):

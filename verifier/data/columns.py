@@ -65,6 +65,8 @@ class Columns:
     """The column of outcomes. By default `labels` or `label`."""
     answer_key: str | None = None
     """The column of gold answers, which only grading reads. By default `answer`."""
+    reference_key: Annotated[str | None, OnResume.FIXED] = None
+    """A column that the verifier reads and the policy never saw, such as a gold answer. By default the model's."""
     steps: bool = False
     """A list of texts is the steps of one solution, and not several roll-outs. A list of labels has one for each."""
     finished_key: str | None = None
@@ -127,7 +129,17 @@ def _layout(columns: Columns, names: tuple[str, ...], roll_outs: bool) -> Layout
         if name := columns.require(role, names) if columns.given(role) else columns.find(role, others):
             layout[role] = name
     label = found.get("verdict" if "a" in layout and not columns.label_key else "label")
-    return layout | ({"label": label} if label and "chosen" not in layout else {})
+    layout |= {"label": label} if label and "chosen" not in layout else {}
+    return layout | ({"reference": _reference_column(columns, layout, names)} if columns.reference_key else {})
+
+
+def _reference_column(columns: Columns, layout: Layout, names: tuple[str, ...]) -> str:
+    """`verifier collect` writes any gold answer as `answer`, so that name follows --answer-key."""
+    name = columns.require("answer" if columns.reference_key == "answer" else "reference", names)
+    if role := next((role for role in layout if layout[role] == name and role != "problem"), None):
+        cure = f"if the policy never saw it, pass --metadata-keys {name}" if role in _OPTIONAL_NAMES else "name another"
+        raise UserError(f"column {name!r} is read as the {role}, so it cannot be the reference too: {cure}")
+    return name
 
 
 def _text_columns(columns: Columns, found: dict[str, str], names: tuple[str, ...], roll_outs: bool) -> dict[str, str]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from verifier.runtime.errors import UserError
+from verifier.data.references import as_reference
+from verifier.runtime.errors import UserError, located
 
 STEP_TOKEN = "<extra_0>"
 """Where Qwen2.5-Math-PRM is read."""
@@ -17,6 +18,8 @@ Tools = Sequence[Any] | None
 """A list of JSON schemas for all items, or such a list (or None) for each."""
 TemplateKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 """The chat template's options for all items, or for each."""
+References = Sequence[Any] | None
+"""One for each item: text, a number, a list or an object."""
 
 
 class Transcript(NamedTuple):
@@ -32,6 +35,7 @@ class Transcript(NamedTuple):
     step_ends: tuple[int, ...] = ()
     """Where each step ends in the completion's text."""
     step_labels: tuple[float, ...] = ()
+    reference: str | None = None
 
     def as_steps(self) -> "Transcript":
         """With the completion, which is a list of steps, joined by blank lines."""
@@ -46,9 +50,9 @@ def as_transcripts(
     prompts: Items,
     completions: Items,
     finished: Finished,
-    *,
     tools: Tools = None,
     chat_template_kwargs: TemplateKwargs = None,
+    references: References = None,
 ) -> list[Transcript]:
     prompts, completions = as_list(prompts, "prompts"), as_list(completions, "completions")
     flags = [finished] * len(prompts) if isinstance(finished, bool) else as_list(finished, "finished")
@@ -57,10 +61,21 @@ def as_transcripts(
         raise UserError(f"there are {len(prompts)} prompts and {len(completions)} completions{given}")
     schemas = _for_each(tools, len(prompts), _is_tools, "tools must be a list of JSON schemas")
     options = _for_each(chat_template_kwargs, len(prompts), _is_options, "chat_template_kwargs must be a dict")
-    return [
+    transcripts = [
         Transcript(prompt, completion, bool(flag), tools=x or None, template_kwargs=dict(y) if y else None)
         for prompt, completion, flag, x, y in zip(prompts, completions, flags, schemas, options, strict=True)
     ]
+    return transcripts if references is None else with_references(transcripts, as_list(references, "references"))
+
+
+def with_references(transcripts: Sequence[Transcript], references: Sequence[Any]) -> list[Transcript]:
+    if len(references) != len(transcripts):
+        raise UserError(f"there are {len(transcripts)} prompts and {len(references)} references")
+    items = []
+    for number, (item, reference) in enumerate(zip(transcripts, references, strict=True)):
+        with located(f"item {number}"):
+            items.append(item._replace(reference=as_reference(reference)))
+    return items
 
 
 def as_list(items: Any, name: str) -> list[Any]:

@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 from tokenizers import Tokenizer
 
 from verifier.data.render.probes import PROBES
-from verifier.data.transcript import Finished, Items, TemplateKwargs, Tools, Transcript, as_list, as_transcripts
+from verifier.data.transcript import (
+    Finished,
+    Items,
+    References,
+    TemplateKwargs,
+    Tools,
+    Transcript,
+    as_list,
+    as_transcripts,
+)
 from verifier.runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -79,6 +88,7 @@ class Scoring(ABC):
     """`finished` says whether a text completion has ended, and so gets the end-of-turn token. Ids are read as given.
 
     `tools` and `chat_template_kwargs` go to the chat template: one for all items, or one for each.
+    `references` has one for each item, if the model was trained with `--reference-key`.
     A result is None only where over-long input was to be skipped, or every reply is masked.
     """
 
@@ -100,12 +110,11 @@ class Scoring(ABC):
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
         turns: bool = False,
+        references: References = None,
     ) -> list[Score | None]:
         """All that is known of each completion. With `steps`, each is given as a list of steps."""
-        transcripts = as_transcripts(
-            prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return self._details(transcripts, Extras(token_values=token_values, offsets=offsets, steps=steps, turns=turns))
+        items = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return self._details(items, Extras(token_values=token_values, offsets=offsets, steps=steps, turns=turns))
 
     def score(
         self,
@@ -115,12 +124,11 @@ class Scoring(ABC):
         finished: Finished = True,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[float | None]:
         """Each completion's value, at the last token that the policy wrote."""
-        scores = self.details(
-            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("value", scores)
+        items = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return pick("value", self._details(items, Extras()))
 
     def token_values(
         self,
@@ -130,24 +138,24 @@ class Scoring(ABC):
         finished: Finished = True,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[list[float] | None]:
         """The value at each token of each completion."""
-        scores = self.details(
-            prompts,
-            completions,
-            finished=finished,
-            token_values=True,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-        )
-        return pick("token_values", scores)
+        items = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return pick("token_values", self._details(items, Extras(token_values=True)))
 
     def step_values(
-        self, prompts: Items, solutions: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
+        self,
+        prompts: Items,
+        solutions: Items,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[list[float] | None]:
         """The value at the end of each step. A solution is a list of steps, which are joined by blank lines."""
-        scores = self.details(prompts, solutions, steps=True, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        return pick("step_values", scores)
+        items = as_transcripts(prompts, solutions, True, tools, chat_template_kwargs, references)
+        return pick("step_values", self._details(items, Extras(steps=True)))
 
     def turn_values(
         self,
@@ -157,22 +165,24 @@ class Scoring(ABC):
         finished: Finished = True,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[list[float | None] | None]:
         """The value after each reply of the policy, from one forward pass. The last is the completion's value."""
-        scores = self.details(
-            prompts, completions, finished=finished, turns=True, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("turn_values", scores)
+        items = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return pick("turn_values", self._details(items, Extras(turns=True)))
 
     def prompt_values(
-        self, prompts: Items, *, tools: Tools = None, chat_template_kwargs: TemplateKwargs = None
+        self,
+        prompts: Items,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[float | None]:
         """Each prompt's chance of a correct reply, before any is generated. It needs `train --prompt-value`."""
         prompts = as_list(prompts, "prompts")
-        transcripts = as_transcripts(
-            prompts, [[]] * len(prompts), False, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("value", self._details(transcripts, Extras(prompts_only=True)))
+        items = as_transcripts(prompts, [[]] * len(prompts), False, tools, chat_template_kwargs, references)
+        return pick("value", self._details(items, Extras(prompts_only=True)))
 
     def probabilities(
         self,
@@ -182,12 +192,11 @@ class Scoring(ABC):
         finished: Finished = True,
         tools: Tools = None,
         chat_template_kwargs: TemplateKwargs = None,
+        references: References = None,
     ) -> list[tuple[float, ...] | None]:
         """Each completion's class probabilities at its last token."""
-        scores = self.details(
-            prompts, completions, finished=finished, tools=tools, chat_template_kwargs=chat_template_kwargs
-        )
-        return pick("probabilities", scores)
+        items = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return pick("probabilities", self._details(items, Extras()))
 
     adetails, ascore, aprobabilities = as_async(details), as_async(score), as_async(probabilities)
     atoken_values, astep_values, aturn_values = as_async(token_values), as_async(step_values), as_async(turn_values)
@@ -195,6 +204,10 @@ class Scoring(ABC):
     def score_transcripts(self, transcripts: Sequence[Transcript]) -> list[float | None]:
         """`score`, for the RL adapters."""
         return pick("value", self._details(list(transcripts), Extras()))
+
+    def reference_key(self) -> str | None:
+        """The column of the references that the value model reads, if it reads any."""
+        return None
 
     @abstractmethod
     def adds_to_prompts(self) -> bool:

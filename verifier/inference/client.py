@@ -56,6 +56,9 @@ class Client(Scoring):
     def adds_to_prompts(self) -> bool:
         return self.call("/health")[1]["adds_to_prompts"]
 
+    def reference_key(self) -> str | None:
+        return self.call("/health")[1].get("reference_key")
+
     def tokenizer(self) -> Tokenizer | None:
         _, content = self.call("/v1/tokenizer")
         return content and Tokenizer.from_str(json.dumps(content))
@@ -146,6 +149,7 @@ def _body(transcripts: list[Transcript], extras: Extras) -> dict[str, Any]:
         "finished": [item.finished for item in transcripts],
         "tools": once_if_equal([item.tools for item in transcripts]),
         "chat_template_kwargs": once_if_equal([item.template_kwargs for item in transcripts]),
+        "references": [item.reference for item in transcripts],
     }
 
 

@@ -57,7 +57,7 @@ class Encoder:
             transcripts = [_as_asked(item, extras, place) for item, place in zip(transcripts, places, strict=True)]
         if self.record.tokens == "step_token":
             transcripts = list(map(with_step_tokens, transcripts))
-        examples = encode(self.prompt_format, transcripts, places, extras.offsets)
+        examples = encode(self.prompt_format, transcripts, places, extras.offsets, self.record.reference_key)
         for example, item, place in zip(examples, transcripts, places, strict=True):
             with located(place):
                 encoded = self._as_scored(example, item, extras)

@@ -207,6 +207,9 @@ def score_file(
     encoder.check(extras)
     if warning := encoder.warning(extras):
         log.warning("%s", warning)
+    if columns.reference_key and not encoder.record.reference_key:
+        raise UserError(f"{model_path} was trained with no reference, so it cannot read --reference-key")
+    columns = replace(columns, reference_key=columns.reference_key or encoder.record.reference_key)
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     plan = ranks.on_first(lambda: job.plan_columns(output))
     if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):

@@ -80,6 +80,9 @@ class Scorer(Scoring):
     def adds_to_prompts(self) -> bool:
         return adds_to_prompts(self._encoder)
 
+    def reference_key(self) -> str | None:
+        return self._encoder.record.reference_key
+
     def tokenizer(self) -> Tokenizer | None:
         return self._encoder.tokenizer
 

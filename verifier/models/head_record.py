@@ -27,6 +27,8 @@ class HeadRecord:
     truncation: Truncation = "end"
     prompt_value: bool = False
     """A prompt's last token was trained too."""
+    reference_key: str | None = None
+    """The column of the reference that it reads before each prompt."""
 
     def warning(self, use: str, at_steps: bool = False) -> str | None:
         """For a `use` that reads inside a roll-out: what to tell the user, if those tokens were not trained."""

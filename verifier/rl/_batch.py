@@ -1,10 +1,11 @@
 """The roll-outs that an adapter hands to the `Reward`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from verifier.data.transcript import Transcript
+from verifier.data.references import reference_in
+from verifier.data.transcript import Transcript, with_references
 
 _VALIDATION_SPLITS = ("val", "valid", "validation", "dev", "eval", "test")
 
@@ -22,6 +23,19 @@ class RewardBatch:
     validation: Collection[int] = ()
     """The rows that the policy is not trained on."""
     step: int | None = None
+    records: Sequence[Mapping[str, Any]] = ()
+    """Where each row's reference is found, if not in the columns."""
+
+    def with_references(self, key: str | None) -> "RewardBatch":
+        """They become a column too, by which the audit's file trains the next verifier."""
+        if not key:
+            return self
+        rows = range(len(self.roll_outs))
+        cells = self.cells_at(rows)
+        records = self.records or [{name: column[row] for name, column in cells.items()} for row in rows]
+        references = [reference_in(record, key) for record in records]
+        scored = with_references(self.scored or self.roll_outs, references)
+        return replace(self, scored=scored, columns={key: references, **self.columns})
 
     def columns_at(self, rows: Sequence[int]) -> dict[str, Any]:
         """A judge's arguments."""

@@ -2,12 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from trl import GRPOTrainer
 
+from verifier.data.references import as_reference, reference_in
 from verifier.rl._reward import Verifier, all_scored, connect
 from verifier.rl._trl_trainer import weight_of
 from verifier.rl.trl import VerifierReward
@@ -41,12 +43,13 @@ class DenseGRPOTrainer(GRPOTrainer):
             raise UserError("the Liger loss takes one advantage a roll-out: turn off use_liger_kernel")
         self._critic, self._dense_weight, self._gae_lambda = connect(verifier), dense_weight, gae_lambda
         self._critic.check_tokenizer(self.processing_class)
+        self._reference_key = self._critic.reference_key()
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         batch = super()._generate_and_score_completions(inputs)
         if self.model.training:
             outcome, weight = batch["advantages"][:, None], self._dense_weight
-            dense = weight_of(self.verifier_reward, self) * self._token_advantages(batch).to(outcome)
+            dense = weight_of(self.verifier_reward, self) * self._token_advantages(batch, inputs).to(outcome)
             batch["advantages"] = (1 - weight) * outcome + weight * dense
         return batch
 
@@ -56,22 +59,27 @@ class DenseGRPOTrainer(GRPOTrainer):
             batch["advantages"] = batch["advantages"][:, : batch["completion_ids"].shape[1]]
         return batch
 
-    def _token_advantages(self, batch: dict[str, Any]) -> torch.Tensor:
+    def _token_advantages(self, batch: dict[str, Any], inputs: Sequence[Any] = ()) -> torch.Tensor:
+        """`inputs` has the data set's row for each roll-out."""
         prompts, completions = (
             [ids[mask.bool()].tolist() for ids, mask in zip(batch[f"{part}_ids"], batch[f"{part}_mask"], strict=True)]
             for part in ("prompt", "completion")
         )
         rows = [row for row, ids in enumerate(completions) if ids]  # TRL can mask a whole completion.
-        scored = self._critic.token_values([prompts[row] for row in rows], [completions[row] for row in rows])
+        key = self._reference_key
+        references = {row: as_reference(reference_in(inputs[row], key)) if key else None for row in rows}
+        scored = self._critic.token_values(
+            [prompts[row] for row in rows], [completions[row] for row in rows], references=list(references.values())
+        )
         token_values = dict(zip(rows, all_scored(scored), strict=True))
         # The model is not trained on prompts, so a prompt's value is the mean after its replies' first tokens.
         firsts = defaultdict(list)
         for row, values in token_values.items():
-            firsts[tuple(prompts[row])].append(values[0])
+            firsts[references[row], *prompts[row]].append(values[0])
         advantages = np.zeros(batch["completion_ids"].shape)
         corrections = getattr(self.verifier_reward, "corrections", None) or [0.0] * len(completions)
         for row, values in token_values.items():
-            start = float(np.mean(firsts[tuple(prompts[row])]))
+            start = float(np.mean(firsts[references[row], *prompts[row]]))
             # Lambda would decay the audit's correction, so it is added whole to every token.
             advantages[row, : len(values)] = generalized_advantages(values, start, self._gae_lambda) + corrections[row]
         if self.scale_rewards != "none":

@@ -5,7 +5,7 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,11 +29,17 @@ class Rewarded(NamedTuple):
 
 
 class Reward:
-    def __init__(self, score: ScoreFunction, audit: Audit | None) -> None:
-        self._score, self.audit = score, audit
+    def __init__(self, score: ScoreFunction, audit: Audit | None, reference_key: Callable[[], str | None]) -> None:
+        self._score, self.audit, self._ask_reference_key = score, audit, reference_key
+
+    @cached_property
+    def reference_key(self) -> str | None:
+        """Asked for at the first call, as a server need not be up before that."""
+        return self._ask_reference_key()
 
     def __call__(self, batch: RewardBatch) -> Rewarded:
         """A sync judge runs in the caller's thread, as it may set a signal for its time limit."""
+        batch = batch.with_references(self.reference_key)
         values = all_scored(_result(self._score, batch.scored or batch.roll_outs))
         if not self.audit:
             return Rewarded(values, values)
@@ -42,6 +48,7 @@ class Reward:
         return Rewarded(self.audit.correct(values, batch, draw, verdicts), values)
 
     async def acall(self, batch: RewardBatch) -> Rewarded:
+        batch = batch.with_references(self.reference_key)
         values = all_scored(await _async_result(self._score, batch.scored or batch.roll_outs))
         if not self.audit:
             return Rewarded(values, values)
@@ -80,10 +87,11 @@ def make_reward(
     if judge is None:
         if audit_share != SHARE or audit_path or audit_seed is not None or isinstance(scoring, Constant):
             raise UserError("audit_share, audit_path, audit_seed and the constant baseline need a judge")
-        return Reward(scoring.score_transcripts, None)
+        return Reward(scoring.score_transcripts, None, scoring.reference_key)
     audit = Audit(_as_batch_judge(judge, scoring), audit_share, audit_path, audit_seed)
     audit.seed_by_place(os.environ.get("RANK"), worker)
-    return Reward(audit.constant if isinstance(scoring, Constant) else scoring.score_transcripts, audit)
+    score = audit.constant if isinstance(scoring, Constant) else scoring.score_transcripts
+    return Reward(score, audit, scoring.reference_key)
 
 
 def connect(source: Verifier) -> Scoring:

@@ -19,7 +19,7 @@ from verifier.inference.encoder import Encoder
 from verifier.inference.engine import load_engine
 from verifier.inference.scorer import adds_to_prompts
 from verifier.models.io.folders import find_model
-from verifier.rl._reward import Reward, Rewarded
+from verifier.rl._reward import Reward, Rewarded, ScoreFunction
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
@@ -85,10 +85,12 @@ class Service:
         return scores
 
     async def reward(self, request: RewardRequest | SlimeRequest, size: int) -> Rewarded:
-        batch = await _run(size, lambda: reward_batch(request, self._formats, audited=self._audit is not None))
+        key = self.encoder.record.reference_key
+        batch = await _run(size, lambda: reward_batch(request, self._formats, self._audit is not None, key))
+        score: ScoreFunction = partial(self._values, size=size)
         if self._audit and self.config.constant_baseline:
-            return await Reward(self._audit.constant, self._audit).acall(batch)
-        return await Reward(partial(self._values, size=size), self._audit).acall(batch)
+            score = self._audit.constant
+        return await Reward(score, self._audit, lambda: key).acall(batch)
 
     async def _values(self, transcripts: Sequence[Transcript], size: int) -> list[float]:
         scores = await self.score(transcripts, Extras(), size)
@@ -175,6 +177,7 @@ def make_app(service: Service) -> FastAPI:
             "status": "ok",
             "weights": service.weights,
             "limits": limits,
+            "reference_key": service.encoder.record.reference_key,
             "adds_to_prompts": adds_to_prompts(service.encoder),
         }
 

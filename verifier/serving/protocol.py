@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from verifier.data.endings import header_of
 from verifier.data.limits import check_nesting, check_size
+from verifier.data.references import reference_in
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
 from verifier.inference.base import Extras
@@ -59,6 +60,7 @@ class ScoreRequest(Body):
     chat_template_kwargs: dict[str, Any] | _List[dict[str, Any] | None] | None = Field(
         None, description="For all items, or for each."
     )
+    references: _List[Any] | None = Field(None, description="One for each prompt, if the model reads references.")
 
     def extras(self) -> Extras:
         return Extras(**{name: getattr(self, name) for name in Extras._fields})
@@ -74,6 +76,7 @@ class ScoreRequest(Body):
             self.finished,
             tools=self.tools,
             chat_template_kwargs=self.chat_template_kwargs,
+            references=self.references,
         )
 
 
@@ -92,7 +95,7 @@ class ScoreResponse(BaseModel):
 class RewardRequest(Body):
     query: _List[str] = Field(description="The rendered prompt and the response, special tokens kept.")
     prompts: _List[str]
-    labels: Any = Field(default=None, description="The gold answers, which an audit needs.")
+    labels: Any = Field(default=None, description="The gold answers, for an audit or as references.")
 
     def transcripts(self, formats: Formats, audited: bool) -> list[Transcript]:
         items = []
@@ -106,7 +109,7 @@ class RewardRequest(Body):
 class SlimeRequest(Body):
     prompt: str | _List[dict[str, Any]]
     response: str
-    label: Any = Field(default=None, description="The gold answer, which an audit needs.")
+    label: Any = Field(default=None, description="The gold answer, for an audit or as the reference.")
 
     @property
     def prompts(self) -> list[Any]:
@@ -131,14 +134,20 @@ class RewardResponse(BaseModel):
     weights: Weights = None
 
 
-def reward_batch(request: RewardRequest | SlimeRequest, formats: Formats, audited: bool) -> RewardBatch:
+def reward_batch(
+    request: RewardRequest | SlimeRequest, formats: Formats, audited: bool, reference_key: str | None
+) -> RewardBatch:
     scored, golds = request.transcripts(formats, audited), request.labels
-    if not audited:
+    if not audited and not reference_key:
         return RewardBatch(scored)
     if not isinstance(golds, list) or len(golds) != len(scored) or None in golds:
-        raise UserError("the server audits with --grader, so each roll-out needs its gold answer as its label")
+        use = "the server audits with --grader" if audited else f"the model reads a reference ({reference_key!r})"
+        raise UserError(f"{use}, so each roll-out needs its gold answer as its label")
     check_nesting(golds)
     check_size("", *golds)
+    # A label is the reference itself, or an object that has it beside the judge's `ground_truth`.
+    key = reference_key or ""
+    records = [{key: gold} if reference_in(gold, key) is None else gold for gold in golds]
     judged = []
     for item in scored:  # The judge gets the reply's text alone, and a flag in place of its end-of-turn token.
         text, ended = _without_end(item.completion, formats.verifier)
@@ -149,6 +158,7 @@ def reward_batch(request: RewardRequest | SlimeRequest, formats: Formats, audite
         scored=scored,
         as_written=lambda row: judged[row]._replace(prompt=request.prompts[row]),
         validation=validation_rows(golds),
+        records=records,
     )
 
 

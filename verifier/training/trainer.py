@@ -16,7 +16,7 @@ from torch import Tensor
 from verifier.data.batching.dataset import RollOuts, load_roll_outs
 from verifier.data.batching.token_table import token_table_of
 from verifier.data.render.prompt_format import PromptFormat
-from verifier.data.transcript import Finished, Items, Transcript, as_list, as_transcripts
+from verifier.data.transcript import Finished, Items, References, Transcript, as_list, as_transcripts
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, for_inference
 from verifier.inference.scorer import Scorer
@@ -36,6 +36,7 @@ from verifier.training.step.losses import LossModel, choose_objective, step_loss
 from verifier.training.step.memory import Hardware, check_weights_fit, estimate_memory
 from verifier.training.step.model_setup import (
     check_context_parallel,
+    choose_reference_key,
     fill_defaults,
     head_record,
     load_prompt_format,
@@ -63,6 +64,7 @@ class Trainer:
         ranks: Ranks,
         stepwise: bool = False,
         balanced_from: float | None = None,
+        reference_key: str | None = None,
     ) -> None:
         """`balanced_from`: the data's pass rate, where batches hold as many correct as failed roll-outs."""
         check_context_parallel(
@@ -72,7 +74,7 @@ class Trainer:
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
         self.steps_taken = 0
         self._lock = threading.Lock()
-        self._record = head_record(config, model.head_design, objective, stepwise)
+        self._record = head_record(config, model.head_design, objective, stepwise, reference_key)
         if model.record.tokens == "none":  # A trained head keeps its own until the first update.
             model.record = self._record
         self._objective = objective
@@ -98,11 +100,11 @@ class Trainer:
 
     @classmethod
     def from_pretrained(cls, model_path: str | Path, **options: Any) -> "Trainer":
-        """Takes `device`, and `verifier train`'s flags for the model, the loss and the optimiser.
+        """Takes `device`, `reference_key`, and `verifier train`'s flags for the model, the loss and the optimiser.
 
         The learning rate is constant unless `num_steps` is given.
         """
-        device = choose_device(options.pop("device", None))
+        device, reference_key = choose_device(options.pop("device", None)), options.pop("reference_key", None)
         if options.get("num_steps") is None:
             if options.get("warmup_steps"):
                 raise UserError("warmup_steps needs num_steps, without which the learning rate is constant")
@@ -111,8 +113,9 @@ class Trainer:
         with hold_checkpoint(model_path) as held, torch.inference_mode(False):
             objective = choose_objective(config, base := find_model(held))
             config = fill_defaults(config, base, objective)
-            model = load_trainable(base, config)
-            return cls(model, load_prompt_format(config, base), objective, config, Ranks(0, 1, device))
+            model, prompt_format = load_trainable(base, config), load_prompt_format(config, base)
+            reference_key = choose_reference_key(reference_key, base)
+            return cls(model, prompt_format, objective, config, Ranks(0, 1, device), reference_key=reference_key)
 
     def step(
         self,
@@ -123,12 +126,12 @@ class Trainer:
         finished: Finished = True,
         tools: Any = None,
         chat_template_kwargs: Any = None,
+        references: References = None,
     ) -> dict[str, float]:
         """Make one update on these roll-outs, and return its line of metrics.jsonl."""
         began = time.perf_counter()
         data = self._read(
-            as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs),
-            labels,
+            as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references), labels
         )
         items = self._objective.items(data.sampler_index)
         if not len(items):
@@ -144,14 +147,11 @@ class Trainer:
         finished: Finished = True,
         tools: Any = None,
         chat_template_kwargs: Any = None,
+        references: References = None,
     ) -> dict[str, float]:
         """The `val/` metrics on these roll-outs."""
-        return self.validate(
-            self._read(
-                as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=chat_template_kwargs),
-                labels,
-            )
-        )
+        transcripts = as_transcripts(prompts, completions, finished, tools, chat_template_kwargs, references)
+        return self.validate(self._read(transcripts, labels))
 
     def save(self, folder: str | Path) -> None:
         """Write a model folder, which appears whole or not at all. It replaces only one that `save` wrote."""
@@ -260,7 +260,7 @@ class Trainer:
             raise UserError(f"there are {len(transcripts)} roll-outs, and labels must be a list of as many")
         labelled = [item._replace(label=label) for item, label in zip(transcripts, labels, strict=True)]
         soft_labels = self.model.num_labels == 1 and self._objective.gives_probabilities
-        table = token_table_of(labelled, self.prompt_format)
+        table = token_table_of(labelled, self.prompt_format, self._record.reference_key)
         config, vocabulary = self.config, self.model.config.vocab_size
         return load_roll_outs(
             table, "the batch", config.text.max_length, vocabulary, soft_labels, config.text.truncation

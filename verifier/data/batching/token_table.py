@@ -110,10 +110,13 @@ def open_token_table(
     if prompt_format:
         key += prompt_format.fingerprint
     groups = read_labelled(source, columns, problem_rules)
-    return _as_token_table(cached(f"tokens {key}", _SCHEMA, lambda: _tokenize(source.name, groups, prompt_format)), key)
+    batches = _tokenize(source.name, groups, prompt_format, columns.reference_key)
+    return _as_token_table(cached(f"tokens {key}", _SCHEMA, lambda: batches), key)
 
 
-def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | None) -> TokenTable:
+def token_table_of(
+    transcripts: list[Transcript], prompt_format: PromptFormat | None, reference_key: str | None
+) -> TokenTable:
     """A table in memory, with a row for each labelled transcript."""
     groups, scale = [], LabelScale()
     for number, transcript in enumerate(transcripts):
@@ -123,7 +126,7 @@ def token_table_of(transcripts: list[Transcript], prompt_format: PromptFormat | 
             checked = transcript._replace(label=as_label(transcript.label))
             problem = problem_of(as_content(transcript.prompt))
             groups.append(Group(place, {}, {}, [checked], True, problem, problem))
-    return _as_token_table(pa.Table.from_batches([_record_batch(groups, prompt_format)]), None)
+    return _as_token_table(pa.Table.from_batches([_record_batch(groups, prompt_format, reference_key)]), None)
 
 
 def _as_token_table(table: pa.Table, key: str | None) -> TokenTable:
@@ -151,7 +154,9 @@ def cached(key: str, schema: pa.Schema, make: Callable[[], Iterator[pa.RecordBat
         raise RunError(f"cannot use the cache {path}: {error}. HF_DATASETS_CACHE sets its folder.") from error
 
 
-def _tokenize(name: str, groups: Iterator[Group], prompt_format: PromptFormat | None) -> Iterator[pa.RecordBatch]:
+def _tokenize(
+    name: str, groups: Iterator[Group], prompt_format: PromptFormat | None, reference_key: str | None
+) -> Iterator[pa.RecordBatch]:
     log.info("Tokenising %s", name)
     batch: list[Group] = []
     size = 0
@@ -159,15 +164,16 @@ def _tokenize(name: str, groups: Iterator[Group], prompt_format: PromptFormat | 
         for number, group in enumerate(groups):
             batch.append(group)
             if (size := size + group.size) >= _BATCH_SIZE:
-                yield _record_batch(batch, prompt_format)
+                yield _record_batch(batch, prompt_format, reference_key)
                 batch, size = [], 0
                 report(number, f"tokenised {number + 1:,} rows")
-    yield _record_batch(batch, prompt_format)
+    yield _record_batch(batch, prompt_format, reference_key)
 
 
-def _record_batch(groups: list[Group], prompt_format: PromptFormat | None) -> pa.RecordBatch:
+def _record_batch(groups: list[Group], prompt_format: PromptFormat | None, reference_key: str | None) -> pa.RecordBatch:
     transcripts = [item for group in groups for item in group.transcripts]
-    examples = list(encode(prompt_format, transcripts, [group.place for group in groups for _ in group.transcripts]))
+    places = [group.place for group in groups for _ in group.transcripts]
+    examples = list(encode(prompt_format, transcripts, places, reference_key=reference_key))
     offsets = np.cumsum([0, *(len(group.transcripts) for group in groups)], dtype=np.int32)
     each_roll_out = [
         pa.array([example.ids[: example.start].astype(np.int32) for example in examples], _IDS.value_type),

@@ -11,6 +11,7 @@ import numpy as np
 from verifier.data.example import Example, Span, spans_of
 from verifier.data.render.completions import Piece
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.render.reference import check_reference, with_reference
 from verifier.data.rows.chats import tools_in
 from verifier.data.rows.messages import as_content
 from verifier.data.transcript import Transcript
@@ -20,20 +21,29 @@ _CHUNK = 1 << 18  # characters that are tokenised together, at a hundred bytes o
 
 
 def encode(
-    prompt_format: PromptFormat | None, transcripts: Sequence[Transcript], places: Sequence[str], offsets: bool = False
+    prompt_format: PromptFormat | None,
+    transcripts: Sequence[Transcript],
+    places: Sequence[str],
+    offsets: bool = False,
+    reference_key: str | None = None,
 ) -> Iterator[Example]:
     """Examples of any length. A model with no tokenizer has no format, and reads ids only."""
-    chunk: list[tuple[Transcript, list[Piece]]] = []
+    chunk: list[tuple[Transcript, str, list[Piece]]] = []
     size = 0
     for number, (transcript, place) in enumerate(zip(transcripts, places, strict=True), 1):
         with located(place):
-            chunk.append((transcript, _render(prompt_format, transcript)))
-        size += sum(len(piece.content) for piece in chunk[-1][1])
+            check_reference(transcript.reference, reference_key, prompt_format)
+            chunk.append((transcript, place, _render(prompt_format, transcript)))
+        size += sum(len(piece.content) for piece in chunk[-1][2])
         if size >= _CHUNK or number == len(transcripts):
-            contents: list[Any] = [piece.content for _, pieces in chunk for piece in pieces]
+            contents: list[Any] = [piece.content for *_, pieces in chunk for piece in pieces]
             ids = iter(prompt_format.tokenize(contents) if prompt_format else contents)
-            for item, pieces in chunk:
-                example = _example(item, pieces, [next(ids) for _ in pieces])
+            for item, place, pieces in chunk:
+                parts = [next(ids) for _ in pieces]
+                if prompt_format and item.reference:
+                    with located(place):
+                        parts = with_reference(prompt_format, item.reference, parts)
+                example = _example(item, pieces, parts)
                 if prompt_format and isinstance(item.completion, str) and (offsets or item.step_ends):
                     example = _with_offsets(example, item, pieces[1:], prompt_format)
                 yield example

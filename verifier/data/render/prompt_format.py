@@ -201,7 +201,7 @@ class PromptFormat:
         return [stream.step(self._backend, token) or "" for token in ids.tolist()]
 
     def is_rendered(self, text: str) -> bool:
-        return text.startswith(self._openers)
+        return text.startswith(self.openers)
 
     def unrender(self, text: str) -> Messages:
         """The messages of a prompt that this format has rendered, for another to render. One turn only."""
@@ -295,7 +295,7 @@ class PromptFormat:
         return roll_in if isinstance(roll_in, str) else self.decode(roll_in[-last_tokens:].tolist())
 
     @cached_property
-    def _openers(self) -> tuple[str, ...]:
+    def openers(self) -> tuple[str, ...]:
         """The added tokens that start a rendered prompt, with or without its BOS."""
         text = self._bare.apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bare.bos)
         first = self._added_tokens.match(text)

@@ -19,7 +19,7 @@ _ROLES = {"prompt": "roll_ins", "completion": "roll_outs", "mask": "masks", "lab
 def id_columns(source: Source, columns: Columns) -> dict[str, pa.ChunkedArray]:
     """A token table's columns, if the source has them in one schema."""
     schemas = source.schemas
-    if not schemas or any(schema != schemas[0] for schema in schemas) or columns.steps:
+    if not schemas or any(schema != schemas[0] for schema in schemas) or columns.steps or columns.reference_key:
         return {}
     names = {role: name for role in _ROLES if (name := columns.find(role, schemas[0].names))}
     types = {role: schemas[0].field(name).type for role, name in names.items()}

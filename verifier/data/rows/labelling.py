@@ -80,7 +80,8 @@ def checked_labels(groups: Iterable[Group]) -> Iterator[Group]:
         for item in (item for item in group.transcripts if not math.isnan(item.label)):
             texts = (x.tobytes() if isinstance(x, np.ndarray) else str(x) for x in item[:3])
             label, place = first_seen.setdefault(
-                hash((*texts, group.problem, group.is_preference and group.place)), (item.label, group.place)
+                hash((*texts, item.reference, group.problem, group.is_preference and group.place)),
+                (item.label, group.place),
             )
             if label != item.label:
                 conflicts.append((group.place, item.label, label, place))

@@ -14,6 +14,7 @@ from verifier.data.io.readers import NestedRow, Row
 from verifier.data.io.sources import Source
 from verifier.data.labels import CORRECT, INCORRECT, as_label, is_null
 from verifier.data.limits import text_size
+from verifier.data.references import as_reference
 from verifier.data.rows.chats import looks_like_chat, parsed_chat, prompt_of_chat, split_chat, without_keys
 from verifier.data.rows.dialects.message import refuse_media
 from verifier.data.rows.hints import find_layout, oddities
@@ -87,6 +88,8 @@ def _read_group(place: str, row: Row, columns: Columns, problems: Problems, prom
     prompts = {id(item.prompt): item.prompt for item in bare}
     prompts = {key: with_parts(prompt, row, layout) for key, prompt in prompts.items()}
     options = template_options(row, layout, list(cells.values()))
+    if key := layout.get("reference"):
+        options["reference"] = as_reference(row[key])
     transcripts = [item._replace(prompt=prompts[id(item.prompt)], **options) for item in bare]
     return Group(place, row, layout, transcripts, flat, *problems.identify(row, layout, transcripts, bare))
 

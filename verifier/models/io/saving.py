@@ -41,7 +41,7 @@ def save_model(folder: Path, model: ValueModel, weights: dict[str, Tensor], **se
         "architectures": [architecture],
         "id2label": dict(enumerate(names)),
         "label2id": {name: label for label, name in enumerate(names)},
-        "verifier_format_version": FORMAT_VERSION,
+        "verifier_format_version": FORMAT_VERSION if model.record.reference_key else 1,
         RECORD_KEY: asdict(model.record),
     }
     # transformers 4, which the paper's code uses, would silently take its own default for the rotary embedding.

@@ -28,7 +28,8 @@ from verifier.models.value_model import ValueModel
 from verifier.runtime.console import log, warn_once
 from verifier.runtime.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a model that reads a reference is saved as 2, so that releases which would leave that out refuse it."""
 _EMBEDDINGS = [f"{model}.embed_tokens." for model in ("model", "model.language_model", "language_model.model")]
 _DEQUANTIZED = ("fp8", "mxfp4")
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")

@@ -29,7 +29,7 @@ from verifier.training.run.defaults import choose_loss_and_batch, choose_schedul
 from verifier.training.run.resume_checks import check_changes, problem_rules_of, with_stored_settings
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
-from verifier.training.step.model_setup import fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.model_setup import choose_reference_key, fill_defaults, load_prompt_format, load_trainable
 from verifier.training.trainer import Trainer
 
 
@@ -55,6 +55,7 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
     held_out = json.loads(saved.fingerprints.get("held out") or "null") if saved else None
     objective = choose_objective(config, base)
     as_given, config = config, fill_defaults(config, base, objective)
+    config = config.changed(reference_key=choose_reference_key(config.columns.reference_key, base))
     soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
     splitter = Splitter(
         config,
@@ -136,7 +137,16 @@ def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     model = load_trainable(folder, config, mapped=config.scale.sharding == "fsdp" and ranks.size > 1)
     stepwise = inputs.train.table.has_step_labels
     balanced_from = _pass_rate(config, inputs.train) if config.batches.balance_labels else None
-    trainer = Trainer(model, inputs.prompt_format, inputs.objective, config, ranks, stepwise, balanced_from)
+    trainer = Trainer(
+        model,
+        inputs.prompt_format,
+        inputs.objective,
+        config,
+        ranks,
+        stepwise,
+        balanced_from,
+        config.columns.reference_key,
+    )
     if checkpoint and saved:
         trainer.steps_taken = saved.step
         trainer.optimizer.updates, trainer.optimizer.skipped_in_a_row = saved.updates, saved.skipped_in_a_row

@@ -15,7 +15,7 @@ from verifier.models.head_record import HeadRecord, Tokens
 from verifier.models.heads import Head
 from verifier.models.io.folders import find_model
 from verifier.models.io.saving import stock_token_classifier
-from verifier.models.io.storage import check_has_weights, head_of, load_config, load_lm_head, load_model
+from verifier.models.io.storage import check_has_weights, head_of, load_config, load_lm_head, load_model, record_of
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.objectives.base import unshared_targets
@@ -71,7 +71,9 @@ def new_head(config: TrainerConfig) -> Head:
     return Head(config.model.num_labels or 3, config.model.head or "mlp")
 
 
-def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwise: bool) -> HeadRecord:
+def head_record(
+    config: TrainerConfig, head: Head, objective: Objective, stepwise: bool, reference_key: str | None
+) -> HeadRecord:
     """What training will teach the head. `stepwise`: the data has labels for steps."""
     scale = objective.output_is or ("value" if head.is_critic else "logit")
     if scale == "value" and head.labels > 1:
@@ -83,8 +85,17 @@ def head_record(config: TrainerConfig, head: Head, objective: Objective, stepwis
         )
     if config.loss.prompt_value and not objective.gives_probabilities:
         raise UserError("--prompt-value needs values that estimate the labels, and a loss on pairs only ranks them")
+    if reference_key and head.is_critic:
+        raise UserError("a linear head is loaded by other tools, which would leave out the reference: use --head mlp")
     tokens: Tokens = "steps" if stepwise else tokens_read(objective)
-    return HeadRecord(tokens, scale, config.text.max_length, config.text.truncation, config.loss.prompt_value)
+    return HeadRecord(
+        tokens, scale, config.text.max_length, config.text.truncation, config.loss.prompt_value, reference_key or None
+    )
+
+
+def choose_reference_key(given: str | None, base: Path) -> str | None:
+    """A warm start reads what its model did, unless the key is given as empty."""
+    return record_of(base).reference_key if given is None else given
 
 
 def tokens_read(objective: Objective) -> Tokens:
