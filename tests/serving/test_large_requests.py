@@ -16,7 +16,7 @@ from tests.serving.test_server import BAD, GOOD, post
 from verifier import Scorer
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras
-from verifier.serving.app import encode
+from verifier.serving.app import encode, refuse_by_sample
 
 CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
 TEXT = "Six times seven is 42. " * 200  # a token for each character
@@ -87,6 +87,15 @@ def test_the_limit_is_exact_and_counts_only_what_is_scored(encoder):
     for overlong in ("truncate", "skip"):
         cutting = replace(encoder, max_length=50, overlong=overlong)
         assert len(encode(cutting, items, Extras(), 5000, Event())) == 100
+
+
+def test_a_sample_refuses_only_a_request_that_is_clearly_over_the_limit(encoder):
+    items = [Transcript("q", TEXT[: 200 + i % 40]) for i in range(1000)]
+    total, tokenised = sum(len(x.ids) for x in encoder.encode(items, Extras())), encoder.prompt_format.tokenised
+    with pytest.raises(HTTPException, match="413"):
+        refuse_by_sample(encoder, items, Extras(), total / 1.15)
+    assert encoder.prompt_format.tokenised < 1.04 * tokenised
+    refuse_by_sample(encoder, items, Extras(), total)
 
 
 def test_padding_and_roll_outs_that_only_just_are_skipped_do_not_count(encoder):

@@ -1,6 +1,8 @@
 """The HTTP routes, and the service behind them."""
 
 import asyncio
+import random
+import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -77,6 +79,8 @@ class Service:
     async def score(self, transcripts: Sequence[Transcript], extras: Extras, size: int) -> list[Score | None]:
         limit, abandoned = self.config.max_request_tokens, Event()
         try:
+            if size > limit:
+                await _run(size, lambda: refuse_by_sample(self.encoder, transcripts, extras, limit))
             items = await _run(size, lambda: encode(self.encoder, transcripts, extras, limit, abandoned))
         finally:
             abandoned.set()  # Cancelling this call does not stop its thread.
@@ -114,6 +118,20 @@ def encode(
             raise HTTPException(413, f"{tokens} tokens or more are over a request's limit of {limit}")
         examples.append(example)
     return examples
+
+
+def refuse_by_sample(encoder: Encoder, transcripts: Sequence[Transcript], extras: Extras, limit: int) -> None:
+    """Counting to the limit takes many seconds, and one roll-out in 32 shows a request that is clearly over it."""
+    if (count := len(transcripts) // 32) < 8:
+        return
+    try:
+        sample = encoder.encode(random.Random(0).sample(transcripts, count), extras)
+    except UserError:
+        return  # The full count names the item.
+    lengths = [len(example.ids) if example else 0 for example in sample]
+    least = len(transcripts) * (statistics.mean(lengths) - 4 * statistics.stdev(lengths) / count**0.5)
+    if least > 1.05 * limit:  # Equal lengths have no spread, and the sample may have missed a few short ones.
+        raise HTTPException(413, f"by a sample, {least:.0f} tokens or more are over a request's limit of {limit}")
 
 
 async def _run(size: int, work: Callable[[], _T]) -> _T:
