@@ -1,6 +1,8 @@
 """A reference, from the file to the reward. The expected ids are written out here, and run on plain transformers."""
 
+import asyncio
 import json
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -12,11 +14,16 @@ from verifier.data.references import as_reference
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import as_transcripts
+from verifier.inference.engine import Engine
 from verifier.models.value_model import ValueModel
+from verifier.rl import slime
+from verifier.rl.arbor import VerifierBatches
+from verifier.rl.art import VerifierHook
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
 
 TOKENIZER = makers.tokenizer()
 
+ASK, REPLY = [{"role": "user", "content": "q"}], [{"role": "assistant", "content": "a"}]
 ROWS = [{"prompt": f"q{i}", "answer": 10 + i, "completions": ["a", "bb", "cc"], "labels": [1, 0, 0]} for i in range(4)]
 
 
@@ -168,8 +175,67 @@ def test_every_route_reads_the_reference(url, values):
     answer = httpx.post(f"{url}/get_reward", json=body | {"labels": [7, {"answer": 8, "ground_truth": 9}]})
     assert answer.json()["rewards"] == pytest.approx(expected, abs=1e-5)
     assert httpx.post(f"{url}/get_reward", json=body).status_code == 422
-    answer = httpx.post(f"{url}/slime", json={"prompt": "q", "response": "a", "label": "7"})
-    assert answer.json() == pytest.approx(expected[0], abs=1e-5)
+    sample = SimpleNamespace(prompt="q", response="a", label="7")
+    assert asyncio.run(slime.reward(SimpleNamespace(rm_url=url), sample)) == pytest.approx(expected[0], abs=1e-5)
+
+
+def test_arbor_art_and_torchrl_read_the_reference(url, values):
+    from tensordict import TensorDict
+    from torchrl.data.llm import History
+
+    from verifier.rl.torchrl import VerifierTransform
+
+    (arbor,) = VerifierBatches(url)(ASK, ["a"], answer=7)
+    art = SimpleNamespace(messages_and_choices=ASK + REPLY, metadata={"answer": 7})
+    asyncio.run(VerifierHook(url)(SimpleNamespace(trajectories=[art])))
+    state = TensorDict({("history", "full"): History.from_chats([ASK + REPLY]), "answer": [7]}, batch_size=1)
+    torchrl = VerifierTransform(url)._step(state, TensorDict(batch_size=1))["reward"].item()
+    assert [arbor["reward"], art.reward, torchrl] == pytest.approx([values(7, "a<end>")[-1]] * 3, abs=1e-5)
+    with pytest.raises(ValueError, match="reference is missing"):
+        VerifierBatches(url)(ASK, ["a"], solution=7)
+
+
+@pytest.mark.stacks
+def test_verls_answer_is_its_ground_truth(url, values, bare_import):
+    import torch
+    from omegaconf import OmegaConf
+    from verl import DataProto
+
+    bare_import("verl.experimental.reward_loop.reward_manager.base")
+    from verifier.rl.verl import VerifierRewardManager
+
+    prompt, reply = (torch.tensor([ids(text)]) for text in ("<s><user>q<end>\n<assistant>", "a<end>"))
+    tensors = {"prompts": prompt, "responses": reply, "attention_mask": torch.ones(1, prompt.shape[1] + 2)}
+    fields = {"reward_model": [{"ground_truth": "7"}], "extra_info": [{"answer": "3 + 4 = 7"}]}
+    manager = VerifierRewardManager(OmegaConf.create({"reward": {"reward_kwargs": {"verifier": url}}}), TOKENIZER)
+    result = asyncio.run(manager.run_single(DataProto.from_dict(tensors, fields)))
+    assert result["reward_score"] == pytest.approx(values(7, "a<end>")[-1], abs=1e-5)
+
+
+def test_the_audits_file_has_a_nested_reference_and_trains_the_next_verifier(lm, tmp_path):
+    trainer, path = Trainer.from_pretrained(lm, reference_key="info.tests"), tmp_path / "audited.jsonl"
+    trainer.save(tmp_path / "first")
+    reward = VerifierReward(trainer.scorer(), judge=lambda **_: [1, 0], audit_share=1, audit_path=path)
+    reward(["q"] * 2, ["a"] * 2, info=[{"tests": ["f(1)"], "sandbox": object()}, {"tests": ["f(2)"]}])
+    audited = makers.read_jsonl(path)
+    assert [row["info.tests"] for row in audited] == ['["f(1)"]', '["f(2)"]'] and audited[0]["value"] != audited[1][
+        "value"
+    ]
+    again = Scorer.from_pretrained(train(tmp_path / "first", path, tmp_path / "run", total_batch_size=2, max_lr=0))
+    scored = again.score(["q"] * 2, ["a"] * 2, references=[["f(1)"], ["f(2)"]])
+    assert scored == pytest.approx([row["value"] for row in audited], abs=1e-5)
+
+
+@pytest.mark.usefixtures("forked_graders")
+def test_a_search_reads_the_reference_and_leaves_it_room(lm, model, tmp_path, monkeypatch):
+    seen, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, items, *x: seen.extend(items) or run(self, items, *x))
+    data, opening = makers.write_jsonl(tmp_path / "x.jsonl", [{"prompt": "q", "gold": 7}]), roll_in(7)
+    sizes = {"num_blocks": 2, "beam_width": 2, "block_size": 2, "max_length": len(opening) + 3, "stop_below": 0.001}
+    paths = {"policy": lm, "model_path": model, "data_path": data, "output_path": tmp_path / "out.jsonl"}
+    launch.command("search", **paths, **sizes, answer_key="gold", grader="exact")
+    assert {tuple(x.ids[: x.start]) for x in seen} == {tuple(opening)}
+    assert max(len(x.ids) for x in seen) == sizes["max_length"]
 
 
 def test_trls_reward_and_critic_read_the_data_sets_column(lm, url, values, tmp_path):
@@ -178,7 +244,7 @@ def test_trls_reward_and_critic_read_the_data_sets_column(lm, url, values, tmp_p
 
     quiet = {"use_cpu": True, "bf16": False, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     sizes = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 4, "max_steps": 1}
-    rows = [{"prompt": [{"role": "user", "content": "q"}], "answer": answer} for answer in (7, 8)]
+    rows = [{"prompt": ASK, "answer": answer} for answer in (7, 8)]
     seen = {}
 
     class Critic(Client):

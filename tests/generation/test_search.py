@@ -20,7 +20,7 @@ class Digits:
 
 
 class Sums:
-    def details(self, prompts, completions, token_values):
+    def details(self, prompts, completions, token_values, references):
         values = [(ids.cumsum() / 100).tolist() for ids in completions]
         return [Score(own[-1], (), token_values=own) for own in values]
 

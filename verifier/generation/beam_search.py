@@ -25,6 +25,7 @@ class SearchTree:
     problem: Problem
     number: int
     beams: list[Beam]
+    reply_limit: int
     generated: int = 0
 
 
@@ -44,7 +45,9 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
     """Each problem's trees in turn, with every beam closed."""
     beams = config.num_blocks // config.beam_width // config.num_trees
     trees = [
-        SearchTree(problem, number, [Beam([])] * beams) for problem in problems for number in range(config.num_trees)
+        SearchTree(problem, number, [Beam([])] * beams, config.reply_limit(problem.ids, problem.reference_length))
+        for problem in problems
+        for number in range(config.num_trees)
     ]
     step = 0
     while parents := [(tree, i, beam) for tree in trees for i, beam in enumerate(tree.beams) if beam.open]:
@@ -52,7 +55,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             Request(
                 tree.problem.ids + beam.ids,
                 config.beam_width,
-                min(config.block_size, config.reply_limit(tree.problem.ids) - len(beam.ids)),
+                min(config.block_size, tree.reply_limit - len(beam.ids)),
                 (config.seed, tree.problem.number, tree.number, step, i),
             )
             for tree, i, beam in parents
@@ -62,7 +65,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             for block in blocks:
                 tree.generated += len(block.ids)
                 ids = parent.ids + block.ids
-                room = bool(block.ids) and len(ids) < config.reply_limit(tree.problem.ids)
+                room = bool(block.ids) and len(ids) < tree.reply_limit
                 grown.append((tree, Beam(ids, ended=block.ended, open=room and not block.ended)))
 
         candidates: dict[int, list[Beam]] = {id(tree): [] for tree in trees}
@@ -79,7 +82,8 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
 def _valued(grown: list[tuple[SearchTree, Beam]], scorer: Scoring, config: SearchConfig) -> list[Beam]:
     prompts = [np.array(tree.problem.ids, np.int32) for tree, _ in grown]
     completions = [np.array(beam.ids, np.int32) for _, beam in grown]
-    scores = scorer.details(prompts, completions, token_values=config.stop_below is not None)
+    references = [tree.problem.reference for tree, _ in grown]
+    scores = scorer.details(prompts, completions, token_values=config.stop_below is not None, references=references)
     valued = []
     for (_, beam), score in zip(grown, scores, strict=True):
         assert score

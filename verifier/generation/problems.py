@@ -16,6 +16,7 @@ from verifier.data.columns import Columns
 from verifier.data.io.sources import choose_split, open_splits
 from verifier.data.reasoning import opens_reasoning
 from verifier.data.render.prompt_format import PromptFormat
+from verifier.data.render.reference import check_reference, with_reference
 from verifier.data.rows.layouts import read_groups
 from verifier.generation.config import GenerationConfig
 from verifier.grading.graders import check_gold
@@ -34,18 +35,24 @@ class Problem:
     opened: bool = False
     """The rendered prompt has begun the reasoning."""
     options: dict[str, Any] = field(default_factory=dict)
-    """The row's `tools` and `chat_template_kwargs`, if it has them."""
+    """The row's `tools`, `chat_template_kwargs` and reference, if it has them."""
+    reference: str | None = None
+    reference_length: int = 0
+    """The tokens that it takes of --max-length."""
 
     @property
     def key(self) -> int:
         """Names its result, so that one kept from before an edit of the file is used only if it still applies."""
-        return xxhash.xxh3_64_intdigest(json.dumps([self.number, self.ids, self.answer], default=str).encode())
+        facts = json.dumps([self.number, self.ids, self.answer], default=str) + (self.reference or "")
+        return xxhash.xxh3_64_intdigest(facts.encode())
 
 
-def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool) -> list[Problem]:
+def read_problems(
+    config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool, reference_key: str | None = None
+) -> list[Problem]:
     source = choose_split(open_splits(config.data_path), "train")
     flags = ("prompt_key", "answer_key", "messages_key", "metadata_keys")
-    columns = Columns(**{name: getattr(config, name) for name in flags})
+    columns = Columns(**{name: getattr(config, name) for name in flags}, reference_key=reference_key)
     problems: list[Problem] = []
     for number, group in enumerate(islice(read_groups(source, columns, prompts_only=True), config.max_problems)):
         place, row, (asked,) = group.place, group.row, group.transcripts
@@ -63,13 +70,17 @@ def read_problems(config: GenerationConfig, prompt_format: PromptFormat, need_an
             ids = prompt_format.tokenize([roll_in.content])[0].tolist()
             if not len(prompt) or not ids:
                 raise UserError("the prompt is empty")
-            if len(ids) >= config.max_length:
-                raise UserError(f"the prompt has {len(ids)} tokens, and --max-length is {config.max_length}")
-        options = {name: value for name, value in (("tools", tools), ("chat_template_kwargs", kwargs)) if value}
+            check_reference(reference := asked.reference, reference_key, prompt_format)
+            length = len(with_reference(prompt_format, reference, [np.array(ids)])[0] if reference else ids)
+            if length >= config.max_length:
+                raise UserError(f"the prompt has {length} tokens, and --max-length is {config.max_length}")
+        options: dict[Any, Any] = {
+            name: value for name, value in (("tools", tools), ("chat_template_kwargs", kwargs)) if value
+        }
+        options |= {reference_key: reference} if reference_key not in (None, "answer") else {}
         opened = opens_reasoning(prompt_format.decode(ids))
-        problems.append(
-            Problem(number, place, ids if isinstance(prompt, np.ndarray) else prompt, answer, ids, opened, options)
-        )
+        prompt = ids if isinstance(prompt, np.ndarray) else prompt
+        problems.append(Problem(number, place, prompt, answer, ids, opened, options, reference, length - len(ids)))
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems

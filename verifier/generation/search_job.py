@@ -73,7 +73,10 @@ class Searcher:
         ]
         if config.baseline and problems[0].answer is not None:
             requests = [
-                Request(p.ids, config.num_blocks, config.reply_limit(p.ids), (config.seed, p.number)) for p in problems
+                Request(
+                    p.ids, config.num_blocks, config.reply_limit(p.ids, p.reference_length), (config.seed, p.number)
+                )
+                for p in problems
             ]
             samples = [[Beam(made.ids, ended=made.ended) for made in group] for group in self.policy.generate(requests)]
             for problem, result, plain in zip(problems, results, self._grade(problems, samples), strict=True):
@@ -110,7 +113,8 @@ class Searcher:
         metrics["majority"] = selection.vote(plain.answers, np.ones(len(correct)), correct, len(correct))
         if self.config.stop_below is not None:
             # The rule looks only backwards, so on whole roll-outs it shows exactly what stopping saves and loses.
-            values = self.scorer.token_values([problem.ids] * len(lengths), [beam.ids for beam in plain.beams])
+            prompts, references = [problem.ids] * len(lengths), [problem.reference] * len(lengths)
+            values = self.scorer.token_values(prompts, [beam.ids for beam in plain.beams], references=references)
             stops = np.array(
                 [stopping_point(row or (), self.config) or n for row, n in zip(values, lengths, strict=True)]
             )
@@ -140,7 +144,10 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
         log.warning("%s", warning)
     if (prompt_format := encoder.prompt_format) is None:
         raise UserError(f"{config.model_path} has no tokenizer: pass --tokenizer-path")
-    problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, need_answers=False))
+    key = encoder.record.reference_key
+    problems = ranks.first_then_rest(
+        lambda: read_problems(config, prompt_format, need_answers=False, reference_key=key)
+    )
     with ExitStack() as stack:
         grader = Grader(config.grader, config.grader_timeout)
         stack.enter_context(grader.workers)

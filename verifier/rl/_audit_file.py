@@ -43,7 +43,10 @@ class AuditFile:
         if self._path and verdicts:
             columns = {name: x for name, x in batch.cells_at(list(verdicts)).items() if name not in _COPIES}
             for i, (row, verdict) in enumerate(verdicts.items()):
-                fields = _with_cells(_fields(batch, row, verdict), {name: cells[i] for name, cells in columns.items()})
+                cells = {name: column[i] for name, column in columns.items()}
+                if batch.reference_key and batch.scored:  # Wherever the stack kept it, the next verifier finds it.
+                    cells[batch.reference_key] = batch.scored[row].reference
+                fields = _with_cells(_fields(batch, row, verdict), cells)
                 self._unwritten += json.dumps(fields, default=_plain).encode() + b"\n"
             self.flush()
 

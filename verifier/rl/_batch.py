@@ -25,9 +25,10 @@ class RewardBatch:
     step: int | None = None
     records: Sequence[Mapping[str, Any]] = ()
     """Where each row's reference is found, if not in the columns."""
+    reference_key: str | None = None
 
     def with_references(self, key: str | None) -> "RewardBatch":
-        """They become a column too, by which the audit's file trains the next verifier."""
+        """`key` names the column that the verifier reads, if it reads one."""
         if not key:
             return self
         rows = range(len(self.roll_outs))
@@ -35,7 +36,7 @@ class RewardBatch:
         records = self.records or [{name: column[row] for name, column in cells.items()} for row in rows]
         references = [reference_in(record, key) for record in records]
         scored = with_references(self.scored or self.roll_outs, references)
-        return replace(self, scored=scored, columns={key: references, **self.columns})
+        return replace(self, scored=scored, reference_key=key)
 
     def columns_at(self, rows: Sequence[int]) -> dict[str, Any]:
         """A judge's arguments."""

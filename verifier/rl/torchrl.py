@@ -49,7 +49,9 @@ class VerifierTransform(Transform):
         items = as_transcripts(prompts, completions, finished, tools=self._tools, chat_template_kwargs=self._options)
         answers, splits = _column(tensordict, "answer"), _column(tensordict, "split")
         validation = validation_rows([{"split": split} for split in splits or ()])
-        rewards, _ = self._reward(RewardBatch(items, {"answer": answers}, validation=validation))
+        key = self._reward.reference_key
+        records = [{key: cell} for cell in _column(tensordict, key) or ()] if key else []
+        rewards, _ = self._reward(RewardBatch(items, {"answer": answers}, validation=validation, records=records))
         reward = torch.tensor(rewards, device=next_tensordict.device)
         return next_tensordict.set("reward", reward.view(*next_tensordict.batch_size, 1, 1))
 
@@ -82,7 +84,8 @@ class CenteredAdvantage(MCAdvantage):
 
 
 def _column(tensordict: Any, key: str) -> list[Any] | None:
-    return [row[key] for row in tensordict.reshape(-1).unbind(0)] if key in tensordict else None
+    path = tuple(key.split("."))
+    return [row[path] for row in tensordict.reshape(-1).unbind(0)] if path in tensordict else None
 
 
 def _histories(history: Any) -> list[Any]:

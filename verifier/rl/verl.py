@@ -64,11 +64,12 @@ class VerifierRewardManager(RewardManagerBase):
             scored = Transcript(_unpadded(sample, "prompt"), ids)
         else:
             scored = item._replace(completion=ids) if self._reads_ids else item
+        gold, extra_info = fields.get("reward_model", {}).get("ground_truth"), fields.get("extra_info") or {}
         columns: dict[str, list[Any]] = {
             "completions": [text],
-            "ground_truth": [fields.get("reward_model", {}).get("ground_truth")],
+            "ground_truth": [gold],
             "data_source": [fields.get("data_source")],
-            "extra_info": [fields.get("extra_info", {})],
+            "extra_info": [extra_info],
         }
         return RewardBatch(
             [item],
@@ -77,6 +78,8 @@ class VerifierRewardManager(RewardManagerBase):
             as_written=lambda _: as_written(self.tokenizer, item, ids),
             validation={0} if data.meta_info.get("validate") else validation_rows(columns["extra_info"]),
             step=fields.get("global_steps"),
+            # In verl's own data sets, the `answer` in `extra_info` is a worked solution, and not the gold answer.
+            records=[{**extra_info, "answer": gold, "ground_truth": gold, **fields}],
         )
 
     async def _by_compute_score(
