@@ -64,7 +64,8 @@ class Entrant:
     def step(self, allowed: float) -> None:
         """The learning rate follows the usual schedule, over the time in place of the steps."""
         began = time.process_time()
-        rate = learning_rate(1 + int(self.seconds / allowed * self._config.optimizer.num_steps), self._config)
+        schedule = self._config.optimizer
+        rate = learning_rate(1 + int(self.seconds / allowed * schedule.num_steps), schedule)
         self.trainer.config, self.steps = self._config.changed(max_lr=rate, disable_lr_schedule=True), self.steps + 1
         self.trainer.update(self._collator.batch(self._sampler.batch(self.steps)), time.perf_counter())
         self.seconds += time.process_time() - began

@@ -32,6 +32,16 @@ def test_an_export_is_refused_by_a_stock_class_too(value_model, tmp_path):
         AutoModelForTokenClassification.from_pretrained(tmp_path / "out", trust_remote_code=False)
 
 
+def test_a_reward_model_export_is_refused_by_stock_classes_and_still_scores(lm, tmp_path):
+    (trainer := Trainer.from_pretrained(lm, num_labels=1)).save(tmp_path / "saved")
+    launch.command("export", model_path=tmp_path / "saved", output_dir=tmp_path / "out", to="reward-model")
+    for kind in (AutoModelForTokenClassification, AutoModelForSequenceClassification):
+        with pytest.raises(ValueError, match="no class for this reward model"):
+            kind.from_pretrained(tmp_path / "out")
+    expected = trainer.scorer().score([[6]], [[7, 8]])
+    assert Scorer.from_pretrained(tmp_path / "out").score([[6]], [[7, 8]]) == pytest.approx(expected, abs=1e-6)
+
+
 def test_the_papers_class_loads_a_checkpoint(lm, tmp_path):
     Trainer.from_pretrained(lm).save(tmp_path)
     expected = makers.plain_values(makers.PaperModel.from_pretrained(tmp_path), [6, 7], [8, 9])

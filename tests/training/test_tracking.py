@@ -54,7 +54,7 @@ def test_neptune_gets_config_tags_and_metrics_and_forks_on_resume(train, monkeyp
 
 @pytest.mark.parametrize("fault", [lambda *_: 1 / 0, lambda *_: threading.Event().wait(30)], ids=["raises", "hangs"])
 def test_a_tracker_that_fails_costs_one_warning(train, monkeypatch, capsys, fault):
-    monkeypatch.setitem(trackers.BACKENDS, "tensorboard", lambda _: trackers.Backend(fault, lambda: None))
+    monkeypatch.setitem(trackers.BACKENDS, "tensorboard", lambda *_: trackers.Backend(fault, lambda: None))
     monkeypatch.setattr(trackers, "CLOSE_TIMEOUT", 0.2)
     assert column(train(track=True), "step")[-1] == 6
     assert capsys.readouterr().out.count("warning: tensorboard") == 1

@@ -1,5 +1,7 @@
 """Whole runs of the command."""
 
+import re
+
 import datasets
 import numpy as np
 import pytest
@@ -156,7 +158,7 @@ def test_a_gpu_run_follows_the_fp32_curve(train, tmp_path, monkeypatch, compiled
 
 @pytest.mark.parametrize(("steps", "peak_at"), [(1, 1), (60, 3), (100, 5)])
 def test_the_rate_reaches_its_peak_and_decays_to_its_floor(steps, peak_at):
-    rates = [learning_rate(step, TrainConfig.of(num_steps=steps, max_lr=1.0)) for step in range(1, steps + 1)]
+    rates = [learning_rate(step, TrainConfig.of(num_steps=steps, max_lr=1.0).optimizer) for step in range(1, steps + 1)]
     assert rates[:peak_at] == pytest.approx([(i + 1) / peak_at for i in range(peak_at)])
     assert rates[peak_at - 1 :] == sorted(rates[peak_at - 1 :], reverse=True)
     assert rates[-1] == pytest.approx(0.1 if steps > 1 else 1.0)
@@ -203,6 +205,24 @@ def test_validation_problems_that_are_trained_on_are_counted_and_a_repeated_flag
     main([*flags, "--data-path", f"{tmp_path}/a.jsonl,{tmp_path}/b.jsonl"])
     said = capsys.readouterr().out
     assert "2 of 3 validation problems" in said and "--data-path is given more than once" in said
+
+
+@pytest.mark.parametrize(
+    ("trained", "validated", "overlap"),
+    [
+        ([(0, "p"), (1, "q")], [(0, "r"), (1, "s")], 0),  # Both files count from 0.
+        ([(0, "p"), (1, "q")], [(0, "r"), (2, "p")], 1),
+        ([(0, "Hi"), (0, "Hello"), (1, "q")], [(0, "Hey"), (1, "s")], 1),  # Only its id tells that task.
+    ],
+)
+def test_an_equal_id_is_an_overlap_only_where_prompts_cannot_tell(train, tmp_path, capsys, trained, validated, overlap):
+    def write(name, tasks):
+        rows = [{"task_id": task, "prompt": prompt, "completion": name, "label": 1} for task, prompt in tasks]
+        return makers.write_jsonl(tmp_path / f"{name}.jsonl", rows)
+
+    paths = {"data_path": write("a", trained), "validation_data_path": write("b", validated)}
+    train(**paths, problem_key="task_id", dry_run=True)
+    assert re.findall(r"(\d) of 2 validation problems", capsys.readouterr().out) == ["1"] * overlap
 
 
 @pytest.mark.parametrize("layers", [1, 2])

@@ -24,7 +24,7 @@ def find_trained(sources: Sequence[Source], columns: Columns) -> Trained | None:
     prompts = {x.prompt for source in marked for x in read_groups(source, columns) if _is_marked(x.row)} - {None}
     if not prompts:
         return None
-    problems, total = trained_problems(read_groups(sources[0], columns), prompts)
+    problems, total = trained_problems(((x.problem, x.prompt) for x in read_groups(sources[0], columns)), prompts)
     each = (group.problem for group in read_groups(sources[0], columns) for _ in group.transcripts)
     places = frozenset(place for place, problem in enumerate(each) if problem in problems)
     return Trained(len(problems), total, places) if problems else None

@@ -213,7 +213,7 @@ def score_file(
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     plan = ranks.on_first(lambda: job.plan_columns(output))
     if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):
-        trained, problems = trained_problems(job.rows(), prompts)
+        trained, problems = trained_problems(((x.problem, x.prompt) for x in job.rows()), prompts)
         job = replace(job, trained=trained, skips_trained=skip_trained and len(trained) < problems)
         if trained:
             log.info(

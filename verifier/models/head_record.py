@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from verifier.data.example import Truncation
-
 Tokens = Literal["all", "last", "steps", "some", "chat_end", "step_token", "none"]
 Scale = Literal["logit", "value"]
 
@@ -24,7 +22,6 @@ class HeadRecord:
     scale: Scale = "logit"
     """logit: the value is the output's sigmoid or softmax. value: it is the output itself, clamped to [0, 1]."""
     max_length: int | None = None
-    truncation: Truncation = "end"
     prompt_value: bool = False
     """A prompt's last token was trained too."""
     reference_key: str | None = None

@@ -2,36 +2,24 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verifier.data.batching.sampler import Batches, Index, Sampler
+from verifier.data.batching.sampler import Index, Sampler
 from verifier.data.example import Example
 from verifier.data.labels import CORRECT
 from verifier.objectives.base import Objective, Output, Targets
-from verifier.objectives.pairwise import Pairwise
 from verifier.runtime.errors import UserError
-
-
-def balanced_sampler(objective: Objective, head: str | None) -> Callable[[Index, int, int, int], Batches]:
-    """In place of `objective.sampler`."""
-    if objective.output_is == "value" or head == "linear":
-        raise UserError("--balance-labels needs a head that gives logits: it would pull a critic's values to a half")
-    if objective.item_size > 2 or type(objective).sampler not in (Objective.sampler, Pairwise.sampler):
-        raise UserError(f"--balance-labels draws the batches, and {type(objective).__name__} draws its own")
-    return partial(BalancedSampler, item_size=objective.item_size)
 
 
 class BalancedSampler:
     """An epoch has each roll-out of a problem's rarer outcome once, beside a partner that is drawn for that epoch."""
 
     def __init__(self, index: Index, batch_size: int, group_size: int, seed: int, item_size: int) -> None:
-        if (index.labels % 1).any() or index.in_pair.any():
-            raise UserError("--balance-labels needs correct and failed roll-outs, and not fractions or given pairs")
         self._sides = 2 * index.problems.astype(np.int64) + (index.labels != CORRECT)
         counts = np.bincount(self._sides, minlength=2 * index.problems[-1] + 2).reshape(-1, 2)
         problems = np.repeat(np.arange(len(counts)), counts.min(axis=1))  # one entry for each pair

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from verifier.data.labels import UNFINISHED
+from verifier.data.labels import success
 from verifier.objectives.base import Objective, Output, Targets
 
 
@@ -14,5 +14,4 @@ class Outcome(Objective):
         logits, labels = output.logits, targets.labels
         if logits.shape[1] > 1:
             return targets.mean(F.cross_entropy(logits, labels.long(), reduction="none"))
-        success = labels.masked_fill(labels == UNFINISHED, 0)
-        return targets.mean(F.binary_cross_entropy_with_logits(logits[:, 0], success, reduction="none"))
+        return targets.mean(F.binary_cross_entropy_with_logits(logits[:, 0], success(labels), reduction="none"))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from verifier.data.labels import UNFINISHED
+from verifier.data.labels import success
 from verifier.objectives.base import Objective, Output, Targets
 
 
@@ -11,5 +11,4 @@ class Regression(Objective):
     output_is = "value"
 
     def loss(self, output: Output, targets: Targets) -> Tensor:
-        success = targets.labels.masked_fill(targets.labels == UNFINISHED, 0)
-        return targets.mean((output.logits[:, 0] - success) ** 2)
+        return targets.mean((output.logits[:, 0] - success(targets.labels)) ** 2)

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a part."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -61,6 +62,14 @@ def write_json(path: Path, content: Any) -> None:
         draft.write_text(as_json(content))
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        return json.loads(path.read_text())
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
 def stamp(path: Path) -> tuple[str, int, int, int]:
     """Changes whenever the file does, and costs no read."""
     status = path.stat()
@@ -68,11 +77,8 @@ def stamp(path: Path) -> tuple[str, int, int, int]:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def claim(folder: Path, name: str = ".lock") -> filelock.BaseFileLock:

@@ -1,12 +1,12 @@
 """Flags in nested groups. A flag is one field: its docstring is its help, and its `Annotated` marks are its rules."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from enum import Enum, auto
-from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
-from verifier.runtime.errors import UserError, check_at_least, flag
+from verifier.runtime.errors import UserError, flag
 
 
 class OnResume(Enum):
@@ -29,6 +29,7 @@ class Decides:
 @dataclass(frozen=True)
 class AtLeast:
     minimum: int
+    below: float = math.inf
 
 
 class Flag(NamedTuple):
@@ -65,8 +66,9 @@ class Flags:
             if choices and value not in choices and not (value is None and type(None) in get_args(kind)):
                 raise UserError(f"{flag(name)} is one of {', '.join(map(str, choices))}, and not {value}")
             for mark in marks:
-                if isinstance(mark, AtLeast):
-                    check_at_least(SimpleNamespace(**{name: value}), mark.minimum, name)
+                if isinstance(mark, AtLeast) and value is not None and not mark.minimum <= value < mark.below:
+                    below = f" and below {mark.below}" if mark.below < math.inf else ""
+                    raise UserError(f"{flag(name)} must be at least {mark.minimum}{below}, and is {value}")
 
 
 def as_flags(values: dict[str, Any]) -> str:

@@ -15,7 +15,7 @@ from verifier.data.example import Truncation
 from verifier.data.rows.messages import as_template_kwargs
 from verifier.models.attention.kernel_names import KernelName
 from verifier.models.io.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
-from verifier.runtime.errors import UserError, flag
+from verifier.runtime.errors import UserError
 from verifier.runtime.flags import AtLeast, Decides, Flags, OnResume
 
 FIXED, FORGOTTEN, NOT_STORED = OnResume
@@ -26,7 +26,7 @@ FROM_DATA = tyro.conf.arg(help_behavior_hint="(default: follows the data)")
 
 @dataclass(frozen=True, kw_only=True)
 class TextConfig:
-    """How a roll-out becomes token ids. The checkpoint records all of it."""
+    """How a roll-out becomes token ids. The checkpoint records its format and its length."""
 
     tokenizer_path: Annotated[str | None, FORMAT] = None
     """The tokenizer, where the model's folder has none."""
@@ -62,9 +62,9 @@ class ModelConfig:
     """Train LoRA adapters of this rank and the head, and freeze the rest."""
     use_dora: Annotated[bool, FIXED] = False
     """Use DoRA adapters; of rank 16 unless --lora-rank is given."""
-    p_dropout: float = 0.05
+    p_dropout: Annotated[float, AtLeast(0, below=1)] = 0.05
     """Dropout before the head."""
-    attention_dropout: float = 0.0
+    attention_dropout: Annotated[float, AtLeast(0, below=1)] = 0.0
     """Dropout on attention weights."""
 
 
@@ -99,9 +99,9 @@ class OptimizerConfig:
     """By default a twentieth of the steps."""
     disable_lr_schedule: bool = False
     """Keep the learning rate at its peak throughout."""
-    beta1: float = 0.9
+    beta1: Annotated[float, AtLeast(0, below=1)] = 0.9
     """AdamW's first beta."""
-    beta2: float = 0.95
+    beta2: Annotated[float, AtLeast(0, below=1)] = 0.95
     """AdamW's second beta."""
     weight_decay: Annotated[float, AtLeast(0)] = 0.1
     """On matrices only."""
@@ -137,7 +137,7 @@ class ScaleConfig:
 class TrainerConfig(Flags):
     model_path: Annotated[str, Decides("model")] = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     """The causal LM to start from, as a folder or a hub name. One that has a value head keeps it."""
-    seed: Annotated[int, FIXED] = 1337
+    seed: Annotated[int, FIXED, AtLeast(0, below=2**32)] = 1337
     """Sets the data order, the new head and dropout."""
     eval_buckets: tuple[int, ...] = ()
     """Where validation's position buckets start, such as 0 1024 4096. By default they double in width."""
@@ -153,11 +153,6 @@ class TrainerConfig(Flags):
         object.__setattr__(self, "seed", operator.index(self.seed))  # From Python it may be numpy's.
         if (variables := self.text.chat_template_kwargs) is not None:  # From Python it may be a dict.
             object.__setattr__(self.text, "chat_template_kwargs", json.dumps(as_template_kwargs(variables)))
-        for name, value in self.flat.items():
-            if name in ("p_dropout", "attention_dropout", "beta1", "beta2") and not 0 <= value < 1:
-                raise UserError(f"{flag(name)} must be at least 0 and below 1")
-        if not 0 <= self.seed < 2**32:
-            raise UserError("--seed must be from 0 to 4294967295")
         if not math.isfinite(self.optimizer.grad_norm_clip):
             raise UserError("--grad-norm-clip must be finite; 0 turns it off")
         if min(self.eval_buckets, default=0) < 0:
@@ -276,10 +271,6 @@ class TrainConfig(TrainerConfig):
             raise UserError(f"--eval-size must be at least 1, and is {validation.eval_size}")
         if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise UserError("--data-weights must be finite, none negative, and one above 0")
-        if batches.balance_labels and batches.total_batch_size % 2:
-            raise UserError("--balance-labels needs an even --total-batch-size")
-        if batches.balance_labels and self.loss.prompt_value:
-            raise UserError("--prompt-value learns each problem's pass rate, which --balance-labels hides: give one")
         if batches.num_epochs is not None and not 0 < batches.num_epochs < math.inf:
             raise UserError("--num-epochs must be above 0")
         if validation.best_by.removeprefix("val/") not in (choices := LOWER_IS_BETTER + HIGHER_IS_BETTER):

@@ -8,6 +8,7 @@ import yaml
 
 from verifier.data.rows.messages import as_template_kwargs
 from verifier.runtime.errors import UserError, flag, located
+from verifier.training.config import FROM_DATA, TrainConfig
 
 LENGTH_FLAGS = {"num_steps", "num_epochs"}  # two ways to say one thing
 _NOT_FLAGS = {"data_fingerprint"}  # in a run's config.json
@@ -26,8 +27,8 @@ def with_config_file(args: list[str], defaults: dict[str, Any]) -> list[str]:
     entries = _read(path)
     if all(entries.get(name) is not None for name in LENGTH_FLAGS) and not entries.keys() & _NOT_FLAGS:
         raise UserError(f"{path}: num_steps and num_epochs each set the run's length: give one")
-    if entries.keys() & _NOT_FLAGS:  # A run that is older than a flag ran as its default does.
-        entries = {name: defaults[name] for name in ("balance_labels", "last_token_weight")} | entries
+    if entries.keys() & _NOT_FLAGS:  # A run that is older than a flag ran with its default, whatever the data.
+        entries = {name: defaults[name] for name in TrainConfig().marked(FROM_DATA)} | entries
     skipped = given.keys() | _NOT_FLAGS | (LENGTH_FLAGS if given.keys() & LENGTH_FLAGS else set())
     flags = []
     for name, value in entries.items():

@@ -43,25 +43,16 @@ def dry_run(config: TrainConfig) -> None:
 
 def _show_data(inputs: Inputs) -> None:
     config = inputs.config
-    paths = paths_in(config.data_path) if config.batches.data_weights else [config.data_path]
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]
     show_table("Data", ["", *sets], [[name, *(column[name] for column in facts)] for name in facts[0]])
-    log.info(
-        f"{inputs.train.skipped:,} roll-outs of the training data are skipped, as they have no token to learn from."
-    )
+    log.info(f"{inputs.train.skipped:,} training roll-outs are skipped, as they have no token to learn from.")
     if isinstance(inputs.sampler, MixedSampler):
         weights, epochs = config.batches.data_weights, inputs.sampler.epochs(config.optimizer.num_steps)
+        sources = zip(paths_in(config.data_path), inputs.train.by_source(), weights, epochs, strict=True)
         rows = [
-            [
-                number,
-                paths[number],
-                len(data.problems),
-                len(data),
-                f"{weights[number] / sum(weights):.0%}",
-                epochs[number],
-            ]
-            for number, data in enumerate(inputs.train.by_source())
+            [number, path, len(data.problems), len(data), f"{weight / sum(weights):.0%}", seen]
+            for number, (path, data, weight, seen) in enumerate(sources)
         ]
         show_table("Sources", ["source", "path", "problems", "roll-outs", "of a batch", "times seen"], rows)
 

@@ -33,7 +33,8 @@ def train(config: TrainConfig) -> None:
 
 
 def _train(inputs: Inputs, ranks: Ranks) -> None:
-    config, start = inputs.config, inputs.saved.step if inputs.saved else 0
+    config = inputs.config
+    start, last = inputs.saved.step if inputs.saved else 0, config.optimizer.num_steps
     if ranks.on_first(lambda: finished_unsaved(inputs)):
         log.info("The run in %s is already finished", config.run_folder)
         return
@@ -41,45 +42,41 @@ def _train(inputs: Inputs, ranks: Ranks) -> None:
     collator = trainer.collator(inputs.train)
 
     def evaluate(step: int) -> dict[str, float]:
-        return (
-            trainer.validate(inputs.validation)
-            if inputs.validation and config.is_due(config.validation.eval_every, step)
-            else {}
-        )
+        due = config.is_due(config.validation.eval_every, step)
+        return trainer.validate(inputs.validation) if inputs.validation and due else {}
 
     with RunFolder(inputs, ranks) as run:
         if (checkpoint := inputs.checkpoint) and inputs.saved:  # It may have died between saving and logging.
             run.log(inputs.saved.record, ranks.on_first(lambda: validation_of(checkpoint)) or evaluate(start))
             run.saver.wait()
-        if start >= config.optimizer.num_steps:
+        if start >= last:
             log.info("The run in %s is already finished, at step %d", config.run_folder, start)
             return
         _announce(inputs, trainer)
         if not start and inputs.validation:  # so that a warm start shows whether it helped
             run.log({"step": 0}, evaluate(0))
 
-        steps = range(start + 1, config.optimizer.num_steps + 1)
+        steps = range(start + 1, last + 1)
         batches = prefetch(lambda step: collator.batch(inputs.sampler.batch(step)), steps)
-        with stop_requests() as requests, progress(config.optimizer.num_steps, every=10, lasting=True) as report:
+        with stop_requests() as requests, progress(last, every=10, lasting=True) as report:
             began = clock = time.perf_counter()
             for step, batch in zip(steps, batches, strict=True):
                 torch.manual_seed(step_seed(config.seed, step, 1 + ranks.rank))  # for dropout in the backbone
                 record = trainer.update(batch, clock)
-                stop = max(ranks.all_gather(max(requests, default=0))) if step < config.optimizer.num_steps else 0
-                report(step, _line(record, config.optimizer.num_steps, (time.perf_counter() - began) / (step - start)))
+                stop = max(ranks.all_gather(max(requests, default=0))) if step < last else 0
+                report(step, _line(record, last, (time.perf_counter() - began) / (step - start)))
 
                 if stop or config.is_due(config.saving.save_every, step):
                     run.save(trainer, record)  # First, since all that follows could fail.
                 run.log(record, {} if stop else evaluate(step))
-                if stop or step == config.optimizer.num_steps:
+                if stop or step == last:
                     run.saver.wait()
                 if stop:
-                    log.info(
-                        "Stopped by %s after step %d. Run the same command to resume.", signal.Signals(stop).name, step
-                    )
+                    name = signal.Signals(stop).name
+                    log.info("Stopped by %s after step %d. Run the same command to resume.", name, step)
                     sys.exit(128 + stop)  # A failure, to Slurm and torchrun, so that they restart it.
                 clock = time.perf_counter()
-        log.info("Finished %d steps in %s", config.optimizer.num_steps, config.run_folder)
+        log.info("Finished %d steps in %s", last, config.run_folder)
         run.show_best()
 
 
@@ -94,8 +91,7 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
     log.info(f"{steps:,} steps make {steps / inputs.sampler.steps_per_epoch:.3g} epochs")
     for name, data in (("Training", inputs.train), ("Validation", inputs.validation)):
         if data:
-            labels = data.index["label"][data.selected]
-            correct = success(labels).mean()
+            correct = success(data.sampler_index.labels).mean()
             log.info(f"{name} data: {len(data):,} roll-outs of {len(data.problems):,} problems, {correct:.0%} correct")
     show_chosen(inputs.config)
     warn_of_data(inputs)
@@ -103,9 +99,7 @@ def _announce(inputs: Inputs, trainer: Trainer) -> None:
 
 def _line(record: dict[str, float], num_steps: int, seconds_a_step: float) -> str:
     left = timedelta(seconds=round(seconds_a_step * (num_steps - record["step"])))
-    outcome = (
-        "skipped" if "train/skipped" in record else "loss {train/loss:.4f}  norm {train/norm:.2f}".format(**record)
-    )
+    outcome = "loss {train/loss:.4f}  norm {train/norm:.2f}".format(**record) if "train/loss" in record else "skipped"
     if "train/lm_loss" in record:
         outcome += f"  lm {record['train/lm_loss']:.3f}"
     return (

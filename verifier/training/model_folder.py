@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 from torch import Tensor
 
+from verifier.data.io.outputs import has_marks
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.io.export import how_to_read
 from verifier.models.io.saving import save_model, with_guards
@@ -91,9 +92,7 @@ def save_new_folder(folder: Path, write: Callable[[Path], None]) -> None:
         names = {path.name for path in draft.iterdir()}
         if folder.exists() and any(folder.iterdir()):
             present = {path.name for path in folder.glob("[!.]*")}  # Hidden files, such as .DS_Store, stay.
-            if present and (
-                present != names or "library_name: verifier" not in (folder / "README.md").read_text(encoding="utf-8")
-            ):
+            if present and not (present == names and has_marks(folder / "README.md", ["library_name: verifier"])):
                 raise UserError(f"{folder} holds other files than an earlier save's: give a new folder")
             for name in sorted(names, key=lambda name: name.endswith(".safetensors")):
                 publish(draft / name, folder / name)

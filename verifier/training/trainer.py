@@ -67,9 +67,8 @@ class Trainer:
         reference_key: str | None = None,
     ) -> None:
         """`balanced_from`: the data's pass rate, where batches hold as many correct as failed roll-outs."""
-        check_context_parallel(
-            model.backbone, config.scale.context_parallel
-        )  # The start-up probe may have left the tree.
+        # Again, as the start-up probe may have left the tree.
+        check_context_parallel(model.backbone, config.scale.context_parallel)
         ranks = ranks.meshed(config.scale.context_parallel)
         self.model, self.prompt_format, self.config, self.ranks = model, prompt_format, config, ranks
         self.steps_taken = 0
@@ -87,12 +86,8 @@ class Trainer:
 
         wrap_layers(model, config.scale.gradient_checkpointing)
         self.loss_model = LossModel(model, ranks.context).train()
-        self._module = distribute(
-            self.loss_model,
-            config.scale.sharding,
-            ranks,
-            idle_batch(self.objectives, ranks.device, model.backbone.shares),
-        )
+        idle = idle_batch(self.objectives, ranks.device, model.backbone.shares)
+        self._module = distribute(self.loss_model, config.scale.sharding, ranks, idle)
         if config.scale.compile:  # Last, so that it is tuned on a real batch and not on DDP's first, idle one.
             compile_layers(model)
         trained = {unwrapped_name(name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -175,14 +170,8 @@ class Trainer:
     def collator(self, data: RollOuts) -> Collator:
         if data.lengths(data.selected).max() > (limit := position_limit(self.model.config)):
             warn_once(f"some roll-outs are past the {limit:,} positions that the backbone was made for")
-        return Collator(
-            data,
-            self.objectives,
-            self.memory.budget,
-            self.ranks,
-            self.config.scale.sharding == "fsdp",
-            self.model.backbone.shares,
-        )
+        in_step = self.config.scale.sharding == "fsdp"
+        return Collator(data, self.objectives, self.memory.budget, self.ranks, in_step, self.model.backbone.shares)
 
     def update(self, batch: StepBatch, began: float) -> dict[str, float]:
         """The next step. `began` is when the caller started to wait for `batch`."""
@@ -197,7 +186,7 @@ class Trainer:
                 *sums, tokens, unshared = self.ranks.sum(torch.cat([losses, counts])).tolist()  # waits for the device
                 metrics = {loss.metric: total for loss, total in zip(self._losses, sums, strict=True)}
                 metrics["train/norm"] = float(norm)
-                rate = learning_rate(step, self.config)
+                rate = learning_rate(step, self.config.optimizer)
                 if math.isfinite(sum(metrics.values())):
                     self.optimizer.update(rate)
                     self.model.record = self._record

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from verifier.models.io.saving import save_model, with_guards
+from verifier.models.io.storage import NO_STOCK_CLASS
 from verifier.models.value_model import ValueModel
 from verifier.runtime.errors import UserError
 
@@ -79,13 +80,14 @@ def to_reward_model(folder: Path, model: ValueModel, dtype: torch.dtype) -> str:
             "the roll-out finishes (--num-labels 1 trains a model that exports exactly)"
         )
     weights |= {"score.0.bias": torch.zeros(last.shape[1]), "score.2.bias": torch.zeros(1)}
-    labels = {"id2label": {0: "correct"}, "label2id": {"correct": 0}}
+    # vLLM refuses a weight that it does not know, so the guard against stock classes is in the config.
+    settings = {"id2label": {0: "correct"}, "label2id": {"correct": 0}, "transformers_weights": NO_STOCK_CLASS}
     weights = {name: weight.to(dtype) for name, weight in weights.items()}
-    save_model(folder, model, weights, architectures=[_REWARD_MODELS[family]], dtype=_name(dtype), **labels)
+    save_model(folder, model, weights, architectures=[_REWARD_MODELS[family]], dtype=_name(dtype), **settings)
     servers = "vLLM or SGLang" if family == "qwen2" else "SGLang"
     return (
         f"Serve it with {servers} as a reward model, on ids that end with {_value_token(model)}. The sigmoid of the "
-        f"last token's logit is {meaning}. Do not load it with transformers' Auto classes: the head would be random."
+        f"last token's logit is {meaning}. transformers' Auto classes, which lack its head, refuse it."
     )
 
 

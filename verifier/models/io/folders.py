@@ -1,7 +1,6 @@
 """Finding a model's folder from what the user typed: a folder, a run folder or a hub name."""
 
 import fcntl
-import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any
 import xxhash
 
 from verifier.runtime.errors import UserError
-from verifier.runtime.files import checksum
+from verifier.runtime.files import checksum, read_json
 
 VALIDATION_FILE, MANIFEST_FILE, STATE_FILE = "validation.json", "manifest.json", "run_state.json"
 LOWER_IS_BETTER = ("loss", "brier", "calibration_error", "mse_ratio")
@@ -60,26 +59,17 @@ def unless_held(checkpoint: Path) -> Iterator[None]:
 
 def checkpoints(run: Path) -> list[Path]:
     """A run's checkpoints, oldest first."""
-    return sorted((p for p in run.glob("model_*") if re.fullmatch(r"model_\d+", p.name)), key=step_of)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("model_"))
+    found = [path for path in run.glob("model_*") if re.fullmatch(r"model_\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("model_")))
 
 
 def validation_of(checkpoint: Path) -> dict[str, float]:
     """The metrics from evaluating this checkpoint, if that was done."""
-    try:
-        return json.loads((checkpoint / VALIDATION_FILE).read_text())
-    except (FileNotFoundError, ValueError):
-        return {}
+    return read_json(checkpoint / VALIDATION_FILE)
 
 
 def run_settings(run: Path) -> dict[str, Any]:
-    try:
-        return json.loads((run / "config.json").read_text())
-    except (FileNotFoundError, ValueError):
-        return {}
+    return read_json(run / "config.json")
 
 
 def best_checkpoint(run: Path) -> Path | None:

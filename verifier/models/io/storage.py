@@ -30,6 +30,8 @@ from verifier.runtime.errors import UserError
 
 FORMAT_VERSION = 2
 """Only a model that reads a reference is saved as 2, so that releases which would leave that out refuse it."""
+NO_STOCK_CLASS = "transformers has no class for this reward model's head. Use `verifier export --to transformers`"
+"""As a config's `transformers_weights`, it makes transformers refuse the folder, in these words."""
 _EMBEDDINGS = [f"{model}.embed_tokens." for model in ("model", "model.language_model", "language_model.model")]
 _DEQUANTIZED = ("fp8", "mxfp4")
 _LOGIT_SETTINGS = ("logit_scale", "logits_scaling", "final_logit_softcapping")
@@ -88,6 +90,8 @@ def _load_full_config(folder: Path, layers: int | None = None) -> Any:
         raise UserError(f"{folder} has format {config.verifier_format_version}: upgrade verifier to read it")
     if getattr(config, "is_encoder_decoder", False) or not hasattr(_text_config(config), "vocab_size"):
         raise UserError(f"{folder} holds a {config.model_type} model, which is not a causal language model")
+    if getattr(config, "transformers_weights", None) == NO_STOCK_CLASS:
+        del config.transformers_weights
     if layers:
         keep_lowest_layers(_text_config(config), layers)
     return config
@@ -211,11 +215,8 @@ def load_shapes(
     """The model on the meta device, from its config alone."""
     with torch.device("meta"):
         config = _text_config(full_config := _load_full_config(folder, layers))
-        model = ValueModel(
-            _text_model(_backbone_class(full_config)(full_config), config)[1].float(),
-            Backbone.of(config, max_length),
-            head,
-        )
+        _, text = _text_model(_backbone_class(full_config)(full_config), config)
+        model = ValueModel(text.float(), Backbone.of(config, max_length), head)
         say_if_unshared(model.backbone)
         if with_lm_head and not getattr(config, "tie_word_embeddings", False):
             model.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -225,10 +226,8 @@ def load_shapes(
 def load_lm_head(folder: Path, mapped: bool = False) -> nn.Linear | None:
     """The layer that predicts the next token; None where that is the input embedding."""
     config = load_config(folder)
-    weights = {
-        x.removeprefix("language_model."): w
-        for x, w in read_weights(folder, "lm_head.", "language_model.lm_head.").items()
-    }
+    stored = read_weights(folder, "lm_head.", "language_model.lm_head.")
+    weights = {name.removeprefix("language_model."): weight for name, weight in stored.items()}
     scaled = any(getattr(config, name, None) not in (None, 1) for name in _LOGIT_SETTINGS)
     if scaled or weights.keys() - {"lm_head.weight"}:
         raise UserError(f"--lm-loss-weight needs logits that are one matrix product, and {config.model_type}'s are not")

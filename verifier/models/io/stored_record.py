@@ -1,6 +1,5 @@
 """A folder's `HeadRecord`: its own, else what its run's settings or its architecture say."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from verifier.models.head_record import HeadRecord, Tokens
 from verifier.models.heads import Head
 from verifier.models.io.folders import STATE_FILE, checkpoints, run_settings, validation_of
 from verifier.runtime.errors import UserError
+from verifier.runtime.files import read_json
 
 RECORD_KEY = "verifier_head"  # in config.json
 
@@ -41,10 +41,8 @@ def _tokens_by_architecture(architecture: str) -> Tokens:
 
 
 def _run_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        return json.loads((checkpoint / STATE_FILE).read_text())
-    except (FileNotFoundError, ValueError):
-        return {"settings": run_settings(checkpoint.parent)} if checkpoint in checkpoints(checkpoint.parent) else {}
+    in_run = checkpoint in checkpoints(checkpoint.parent)
+    return read_json(checkpoint / STATE_FILE) or {"settings": run_settings(checkpoint.parent) if in_run else {}}
 
 
 def _learnt_step_labels(checkpoint: Path, state: dict[str, Any]) -> bool:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from verifier.data.rows.layouts import Group
 from verifier.runtime.errors import UserError
 
 FILE = "trained_prompts.json"
@@ -27,13 +26,15 @@ def read_trained_prompts(folder: Path) -> set[int]:
         raise UserError(f"{folder / FILE} is damaged: {error}") from error
 
 
-def trained_problems(groups: Iterable[Group], prompts: Container[int | None]) -> tuple[frozenset[int], int]:
-    """Those that were trained on, and the number of all.
+def trained_problems(
+    rows: Iterable[tuple[int | None, int | None]], prompts: Container[int | None]
+) -> tuple[frozenset[int], int]:
+    """From each row's problem and prompt: the problems that were trained on, and the number of all.
 
     Trials of two tasks can begin alike by chance, so a problem counts if most of its rows have one of `prompts`.
     """
     lead: Counter[int] = Counter()
-    for group in groups:
-        if group.problem:
-            lead[group.problem] += 1 if group.prompt in prompts else -1
+    for problem, prompt in rows:
+        if problem is not None:
+            lead[problem] += 1 if prompt in prompts else -1
     return frozenset(problem for problem, count in lead.items() if count > 0), len(lead)

@@ -28,13 +28,8 @@ _CPU_MFU, _HEAP_GAPS = 0.45, 0.1
 
 def plan_job(inputs: Inputs) -> PlannedRun:
     config = inputs.config
-    model = load_shapes(
-        inputs.base,
-        new_head(config),
-        config.text.max_length,
-        bool(config.loss.lm_loss_weight),
-        config.model.keep_layers,
-    )
+    next_token = bool(config.loss.lm_loss_weight)
+    model = load_shapes(inputs.base, new_head(config), config.text.max_length, next_token, config.model.keep_layers)
     choose_trained(model, config)
     return PlannedRun(inputs, config, model, _hardware(model, config))
 
@@ -89,16 +84,15 @@ def _title(job: PlannedRun) -> str:
 
 
 def _counts(job: PlannedRun) -> list[list[object]]:
-    config, work = job.config, job.work
-    scale, about = config.optimizer.num_steps / work.steps, "" if work.steps == config.optimizer.num_steps else "about "
+    steps, saving, work = job.config.optimizer.num_steps, job.config.saving, job.work
+    scale, about = steps / work.steps, "" if work.steps == steps else "about "
     weights, optimizer = _checkpoint_bytes(job)
-    saves = math.ceil(config.optimizer.num_steps / config.saving.save_every) if config.saving.save_every > 0 else 0
-    kept = (
-        min(saves, config.saving.max_keep_ckpts + 1) if config.saving.max_keep_ckpts > 0 else saves
-    )  # One more may be the best.
+    kept = math.ceil(steps / saving.save_every) if saving.save_every > 0 else 0
+    if saving.max_keep_ckpts > 0:
+        kept = min(kept, saving.max_keep_ckpts + 1)  # One more may be the best.
     return [
-        ["steps", config.optimizer.num_steps],
-        ["epochs", f"{config.optimizer.num_steps / job.inputs.sampler.steps_per_epoch:,.2f}"],
+        ["steps", steps],
+        ["epochs", f"{steps / job.inputs.sampler.steps_per_epoch:,.2f}"],
         ["tokens before sharing", f"{about}{round(scale * work.unshared_tokens):,}"],
         ["tokens after sharing", f"{about}{round(scale * work.tokens):,}"],
         ["FLOPs after sharing, with no recomputation", f"{scale * work.flops:.2e}"],
@@ -124,13 +118,11 @@ def _estimates(job: PlannedRun) -> list[list[object]]:
     if on_cpu:
         rows.append(["minutes, with validation", f"{_cpu_seconds(job) / 60:,.1f}"])
     else:
-        seconds = (
-            config.optimizer.num_steps / work.steps * work.slowest_flops / (config.planning.dry_run_gpu_tflops * 1e12)
-        )
+        seconds = work.slowest_flops / work.steps / (config.planning.dry_run_gpu_tflops * 1e12)
         rows += [
             ["longest roll-out that fits", job.longest_that_fits],
-            ["seconds a step", f"{seconds / config.optimizer.num_steps:,.2f}"],
-            ["hours", f"{seconds / 3600:,.2f}"],
+            ["seconds a step", f"{seconds:,.2f}"],
+            ["hours", f"{seconds * config.optimizer.num_steps / 3600:,.2f}"],
             ["  spent waiting for the busiest GPU", f"{job.waiting:.0%}"],
         ]
     return rows

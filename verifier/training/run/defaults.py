@@ -10,6 +10,7 @@ from verifier.data.batching.sampler import Batches
 from verifier.data.labels import success
 from verifier.objectives import Objective, Outcome, Pairwise
 from verifier.runtime.console import log
+from verifier.runtime.errors import UserError
 from verifier.runtime.flags import as_flags
 from verifier.training.config import FROM_DATA, TrainConfig
 
@@ -29,7 +30,9 @@ def held_out_problems(problems: int, at_most: int) -> int:
 
 
 def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: RollOuts) -> TrainConfig:
-    correct, failed = outcome_counts(train)
+    problems = train.sampler_index.problems
+    correct = np.bincount(problems, success(train.sampler_index.labels) == 1)
+    failed = np.bincount(problems) - correct
     pairs = int(np.minimum(correct, failed).sum())
     short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.table.has_step_labels
     roll_out_tokens = np.median(train.lengths(train.selected) - train.index["start"][train.selected])
@@ -37,7 +40,10 @@ def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: Roll
     rarer = min(correct.sum(), failed.sum())
     lopsided = 0 < rarer < _LOPSIDED * len(train) and pairs >= rarer / 2  # Balancing keeps only what is in a pair.
     pulled_to_a_half = isinstance(objective, Pairwise) and objective.gives_probabilities and pairs > 0
-    balance = ((short_run and lopsided) or pulled_to_a_half) and _can_balance(config, objective, train)
+    fault = balancing_fault(config, objective, train)
+    if config.batches.balance_labels and fault:
+        raise UserError(f"--balance-labels {fault}")
+    balance = ((short_run and lopsided) or pulled_to_a_half) and not fault and not config.batches.data_weights
     config = config.with_defaults(
         balance_labels=bool(balance), last_token_weight=float(short_run and roll_out_tokens >= _LONG_ROLL_OUT)
     )
@@ -91,26 +97,19 @@ def _in_step_with(other: int, wanted: int) -> int:
     )
 
 
-def _can_balance(config: TrainConfig, objective: Objective, train: RollOuts) -> bool:
-    index, batches = train.sampler_index, config.batches
-    return not (
-        (index.labels % 1).any()
-        or index.in_pair.any()
-        or train.table.has_step_labels
-        or batches.data_weights
-        or batches.total_batch_size % 2
-        or config.loss.prompt_value
-        or config.model.head == "linear"
-        or objective.output_is == "value"
-        or type(objective).sampler not in (Objective.sampler, Pairwise.sampler)
-    )
-
-
-def outcome_counts(data: RollOuts) -> tuple[np.ndarray, np.ndarray]:
-    """For each problem, its correct roll-outs and its others."""
-    problems = data.sampler_index.problems
-    correct = np.bincount(problems, success(data.sampler_index.labels) == 1)
-    return correct, np.bincount(problems) - correct
+def balancing_fault(config: TrainConfig, objective: Objective, train: RollOuts) -> str | None:
+    """Why --balance-labels cannot serve this run, if it cannot."""
+    if config.batches.total_batch_size % 2:
+        return "needs an even --total-batch-size"
+    if config.loss.prompt_value:
+        return "hides each problem's pass rate, which --prompt-value learns: give one"
+    if objective.output_is == "value" or config.model.head == "linear":
+        return "needs a head that gives logits: it would pull a critic's values to a half"
+    if objective.item_size > 2 or type(objective).sampler not in (Objective.sampler, Pairwise.sampler):
+        return f"draws the batches, and {type(objective).__name__} draws its own"
+    if (train.sampler_index.labels % 1).any() or train.sampler_index.in_pair.any() or train.table.has_step_labels:
+        return "needs correct and failed roll-outs, and not fractions, given pairs or labels for steps"
+    return None
 
 
 def mixed_problems(data: RollOuts) -> int:

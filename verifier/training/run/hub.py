@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 from huggingface_hub import HfApi
 
-from verifier.models.io.folders import MANIFEST_FILE, STATE_FILE, weight_files
+from verifier.models.io.folders import MANIFEST_FILE, STATE_FILE, VALIDATION_FILE, weight_files
 from verifier.runtime.console import log
 from verifier.training.run.checkpoints import OPTIMIZER_FOLDER
 
@@ -52,7 +52,7 @@ class Uploader:
                 folder_path=checkpoint,
                 commit_message=checkpoint.name,
                 ignore_patterns=[f"{OPTIMIZER_FOLDER}/*", STATE_FILE, MANIFEST_FILE],
-                delete_patterns="validation.json",  # An earlier step's figures must not stay beside these weights.
+                delete_patterns=VALIDATION_FILE,  # An earlier step's metrics must not stay beside these weights.
             )
             log.info("Uploaded %s to %s", checkpoint.name, repository)
         except Exception as error:

@@ -48,6 +48,7 @@ class RunFolder:
         self.tracker: Tracker | None = None
         self.uploader: Uploader | None = None
         self._saved_step = inputs.saved.step if inputs.saved else None
+        self._best_by = f"val/{inputs.config.validation.best_by.removeprefix('val/')}"
 
     def __enter__(self) -> Self:
         self.ranks.on_first(self._open)
@@ -89,8 +90,7 @@ class RunFolder:
 
     def show_best(self) -> None:
         if self.ranks.first and (best := best_checkpoint(self.path)):
-            name = f"val/{self.inputs.config.validation.best_by.removeprefix('val/')}"
-            first = self.metrics.first()
+            name, first = self._best_by, self.metrics.first()
             before = f", against {first[name]:.3f} before training" if first.get("step") == 0 and name in first else ""
             log.info(f"The best checkpoint is {best.name}, with {name} {validation_of(best)[name]:.3f}{before}")
 
@@ -104,8 +104,8 @@ class RunFolder:
         step = saved.step if saved else 0
         if step < config.optimizer.num_steps:  # A finished run keeps the settings that it ran with.
             write_json(self.path / "config.json", _description(self.inputs))
-        if config.reporting.track and step < config.optimizer.num_steps:
-            self.tracker = Tracker(config, self.inputs.config.settings, saved.tracker_id if saved else None, step)
+            if config.reporting.track:
+                self.tracker = Tracker(config, saved.tracker_id if saved else None, step)
         if config.reporting.push_to_hub:
             self.uploader = Uploader(config.saving.run_name)
 
@@ -122,8 +122,8 @@ class RunFolder:
     def _after_save(self, checkpoint: Path, validation: dict[str, float]) -> None:
         config = self.inputs.config
         if validation:
-            if (best_by := f"val/{config.validation.best_by.removeprefix('val/')}") not in validation:
-                log.warning("%s is undefined on this validation set, so --best-by passes this step over", best_by)
+            if self._best_by not in validation:
+                log.warning("%s is undefined on this validation set, so --best-by passes this step over", self._best_by)
             write_json(checkpoint / VALIDATION_FILE, validation)
         if self.uploader:
             self.uploader.submit(checkpoint)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from verifier.data.rows.problems import DATA_RULES
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
 from verifier.models.io.storage import check_has_weights, load_config
 from verifier.models.io.trained_prompts import read_trained_prompts
-from verifier.objectives.balance import balanced_sampler
+from verifier.objectives.balance import BalancedSampler
 from verifier.objectives.base import Objective
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, located
@@ -57,25 +58,15 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
     as_given, config = config, fill_defaults(config, base, objective)
     config = config.changed(reference_key=choose_reference_key(config.columns.reference_key, base))
     soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
-    splitter = Splitter(
-        config,
-        load_prompt_format(config, base),
-        load_config(base).vocab_size,
-        soft_labels,
-        problem_rules,
-        trained_prompts,
-        held_out,
-    )
-    train, validation = splitter.load()
-    config = splitter.config
-    prompt_format = splitter.collected or splitter.prompt_format
+    prompt_format, vocabulary = load_prompt_format(config, base), load_config(base).vocab_size
+    splitter = Splitter(config, prompt_format, vocabulary, soft_labels, problem_rules, trained_prompts, held_out)
+    train, validation, prompt_format, eval_size = splitter.load()
+    config = config.changed(eval_size=eval_size)
     if objective.item_size != 2 and any(data and data.sampler_index.in_pair.any() for data in (train, validation)):
         if config.loss.objective or "train_bt_model" in config.given or not train.sampler_index.in_pair.all():
             raise UserError("chosen and rejected say which is better, and not which is correct: use --train-bt-model")
         log.info("The data is preferences, so the loss is that of --train-bt-model")
         return read_inputs(as_given.changed(train_bt_model=True), base, saved)
-    if config.batches.balance_labels and train.table.has_step_labels:
-        raise UserError("--balance-labels needs one label for a roll-out, and this data has labels for steps")
     config = choose_loss_and_batch(config, objective, train)
     sampler = _sampler(config, objective, train)
     config = choose_schedule(config, sampler, validation)
@@ -93,7 +84,8 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
 
 
 def _sampler(config: TrainConfig, objective: Objective, train: RollOuts) -> Batches:
-    make = balanced_sampler(objective, config.model.head) if config.batches.balance_labels else objective.sampler
+    balanced = partial(BalancedSampler, item_size=objective.item_size)
+    make = balanced if config.batches.balance_labels else objective.sampler
     sizes = config.batches.total_batch_size, config.batches.small_group_size
     if not config.batches.data_weights:
         return make(train.sampler_index, *sizes, config.seed)

@@ -80,7 +80,7 @@ class TokenBytes(NamedTuple):
         layer = max((backbone.kept_bytes(x, item) for x in model.layers), default=16 * backbone.width)
         mlp = min((backbone.mlp_bytes(x, item) for x in model.layers), default=0)
         shape = max(backbone.attention.values(), key=lambda x: x.heads * x.dim, default=Attention(0, 0, 0))
-        whole = 2 * item * shape.dim * (shape.heads + shape.kv_heads)  # queries and outputs, keys and values
+        unsplit = 2 * item * shape.dim * (shape.heads + shape.kv_heads)  # queries and outputs, keys and values
 
         heads, kv_heads = _most_heads(shape, ranks)
         attention = 2 * item * shape.dim * (heads + kv_heads) * ranks
@@ -91,7 +91,7 @@ class TokenBytes(NamedTuple):
         key_gradient = key + flash * 2 * item * shape.dim * heads * (heads > kv_heads)
         stream, head = 4 * backbone.width, 16 * backbone.width
         mask = (1 + item) * ranks**2 if backbone.shares and not fused else 0  # as booleans, and as the kernel's bias
-        return cls(stream, layer - whole + attention, max(1, attention), mlp, head, key, key_gradient, mask, fused)
+        return cls(stream, layer - unsplit + attention, max(1, attention), mlp, head, key, key_gradient, mask, fused)
 
 
 def _most_heads(layer: Attention, ranks: int) -> tuple[int, int]:

@@ -29,7 +29,8 @@ Config = TypeVar("Config", bound=TrainerConfig)
 
 def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
     """`config`, checked against the model in `base`, with the defaults that depend on that."""
-    check_length(text := load_config(base, config.model.keep_layers), config.text.max_length)
+    layers = config.model.keep_layers
+    check_length(text := load_config(base, layers), config.text.max_length)
     check_context_parallel(Backbone.of(text, config.text.max_length), config.scale.context_parallel)
     saved_head, kind = head_of(base), head_kind(config, base)
     kept = saved_head if saved_head and saved_head.ours and saved_head.kind == kind else None
@@ -43,14 +44,9 @@ def fill_defaults(config: Config, base: Path, objective: Objective) -> Config:
             raise UserError("a linear head is regressed on the outcome: it has one label, and takes no pairs")
         stock_token_classifier(text)  # which it will be saved as
     if saved_head and not kept:
-        log.warning(
-            f"the head of {base} ({saved_head.kind}, {saved_head.labels} labels) "
-            f"is replaced by a new, random {kind} head"
-        )
-    if kept and config.model.keep_layers and config.model.keep_layers < (depth := load_config(base).num_hidden_layers):
-        log.warning(
-            f"the head of {base} was trained on layer {depth}, and has to learn layer {config.model.keep_layers} anew"
-        )
+        log.warning(f"the head of {base} is replaced by a new, random {kind} head")
+    if kept and layers and layers < (depth := load_config(base).num_hidden_layers):
+        log.warning(f"the head of {base} was trained on layer {depth}, and has to learn layer {layers} anew")
     labels = labels or config.model.num_labels or (1 if kind == "linear" else objective.default_labels)
     return config.changed(
         head=kind, num_labels=labels, lora_rank=config.model.lora_rank or (16 if config.model.use_dora else None)
@@ -88,9 +84,7 @@ def head_record(
     if reference_key and head.is_critic:
         raise UserError("a linear head is loaded by other tools, which would leave out the reference: use --head mlp")
     tokens: Tokens = "steps" if stepwise else tokens_read(objective)
-    return HeadRecord(
-        tokens, scale, config.text.max_length, config.text.truncation, config.loss.prompt_value, reference_key or None
-    )
+    return HeadRecord(tokens, scale, config.text.max_length, config.loss.prompt_value, reference_key or None)
 
 
 def choose_reference_key(given: str | None, base: Path) -> str | None:
@@ -108,28 +102,20 @@ def tokens_read(objective: Objective) -> Tokens:
 
 
 def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
-    tokenizer = find_model(config.text.tokenizer_path, weights=False) if config.text.tokenizer_path else None
+    text = config.text
+    tokenizer = find_model(text.tokenizer_path, weights=False) if text.tokenizer_path else None
     return PromptFormat.load(
-        base,
-        tokenizer,
-        config.text.system_prompt,
-        config.text.prompt_suffix,
-        config.text.chat_template_kwargs,
-        config.text.chat_template,
+        base, tokenizer, text.system_prompt, text.prompt_suffix, text.chat_template_kwargs, text.chat_template
     )
 
 
 def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) -> ValueModel:
     """New weights follow from the seed, and the caller's random numbers go on as they would have."""
+    options = config.model
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         model = load_model(
-            folder,
-            new_head(config),
-            config.model.attention_dropout,
-            config.text.max_length,
-            mapped,
-            config.model.keep_layers,
+            folder, new_head(config), options.attention_dropout, config.text.max_length, mapped, options.keep_layers
         )
         if config.loss.lm_loss_weight:
             model.lm_head = _output_layer(folder, config, model, mapped)

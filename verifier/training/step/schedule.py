@@ -4,23 +4,19 @@ import math
 
 import numpy as np
 
-from verifier.training.config import TrainerConfig
+from verifier.training.config import OptimizerConfig
 
 
-def learning_rate(step: int, config: TrainerConfig) -> float:
+def learning_rate(step: int, config: OptimizerConfig) -> float:
     """Linear warm-up, then a cosine down to a tenth of the peak. `step` counts from 1."""
-    if config.optimizer.disable_lr_schedule:
-        return config.optimizer.max_lr
-    warmup = (
-        math.ceil(config.optimizer.num_steps / 20)
-        if config.optimizer.warmup_steps is None
-        else config.optimizer.warmup_steps
-    )
-    warmup = min(max(warmup, 1), config.optimizer.num_steps)
+    if config.disable_lr_schedule:
+        return config.max_lr
+    warmup = math.ceil(config.num_steps / 20) if config.warmup_steps is None else config.warmup_steps
+    warmup = min(max(warmup, 1), config.num_steps)
     if step <= warmup:
-        return config.optimizer.max_lr * step / warmup
-    done = min(1, (step - warmup) / max(1, config.optimizer.num_steps - warmup))
-    return config.optimizer.max_lr * (0.1 + 0.9 * (1 + math.cos(math.pi * done)) / 2)
+        return config.max_lr * step / warmup
+    done = min(1, (step - warmup) / max(1, config.num_steps - warmup))
+    return config.max_lr * (0.1 + 0.9 * (1 + math.cos(math.pi * done)) / 2)
 
 
 def step_seed(seed: int, step: int, stream: int) -> int:
