@@ -7,13 +7,15 @@ from functools import lru_cache
 from itertools import chain
 from typing import Annotated, Any
 
-from verifier.runtime.errors import UserError
+from verifier.runtime.errors import UserError, located
 from verifier.runtime.flags import OnResume
 
 Layout = Mapping[str, str]
 """The column of each role. The roll-outs are in `completion`, `messages`, `chosen` and `rejected`, or `a` and `b`."""
 
 CONTENT_ROLES = ("prompt", "completion", "messages", "chosen", "rejected", "a", "b")
+PROMPT_PARTS = ("input", "history", "system")
+"""The roles that are added to a prompt, in this order."""
 SCORE_COLUMNS = (
     *("value", "step_values", "turn_values", "truncated"),
     *("token_values", "token_texts", "token_mask", "token_offsets"),
@@ -135,7 +137,8 @@ def _layout(columns: Columns, names: tuple[str, ...], roll_outs: bool) -> Layout
 
 def _reference_column(columns: Columns, layout: Layout, names: tuple[str, ...]) -> str:
     """`verifier collect` writes any gold answer as `answer`, so that name follows --answer-key."""
-    name = columns.require("answer" if columns.reference_key == "answer" else "reference", names)
+    with located("the reference is missing"):
+        name = columns.require("answer" if columns.reference_key == "answer" else "reference", names)
     if role := next((role for role in layout if layout[role] == name and role != "problem"), None):
         cure = f"if the policy never saw it, pass --metadata-keys {name}" if role in _OPTIONAL_NAMES else "name another"
         raise UserError(f"column {name!r} is read as the {role}, so it cannot be the reference too: {cure}")

@@ -8,7 +8,8 @@ from typing import Any
 from verifier.data.reasoning import CLOSES, OPENS
 
 SLOT = "\x00{}\x00"
-ANSWERED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SLOT}]
+QUESTION = [{"role": "user", "content": "?"}]
+ANSWERED = [*QUESTION, {"role": "assistant", "content": SLOT}]
 """A chat whose rendering shows what a template writes after a reply."""
 
 FINISH_REASONS = {  # in the words of Chat Completions, Anthropic, Gemini and OpenAI's Responses

@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, wraps
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from tokenizers import Tokenizer
@@ -59,13 +60,8 @@ class Extras(NamedTuple):
 
     def score_fields(self) -> list[str]:
         """The optional fields of `Score` that these fill."""
-        wanted = {
-            "token_values": self.token_values,
-            "offsets": self.offsets,
-            "step_values": self.steps,
-            "turn_values": self.turns,
-        }
-        return [name for name in wanted if wanted[name]]
+        fields = ("token_values", "offsets", "step_values", "turn_values")
+        return list(compress(fields, (self.token_values, self.offsets, self.steps, self.turns)))
 
 
 def as_async(function: Callable[_P, _T]) -> Callable[_P, Coroutine[Any, Any, _T]]:
@@ -209,13 +205,13 @@ class Scoring(ABC):
         """The column of the references that the value model reads, if it reads any."""
         return None
 
-    @abstractmethod
     def adds_to_prompts(self) -> bool:
         """Whether the value model expects a system prompt or a prompt suffix, which the policy's prompt ids lack."""
+        return False
 
-    @abstractmethod
     def tokenizer(self) -> Tokenizer | None:
         """The value model's tokenizer, if it has one."""
+        return None
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         """Raise ValueError unless ids from this transformers tokenizer mean to the value model what they should."""

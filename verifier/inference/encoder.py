@@ -32,6 +32,11 @@ class Encoder:
     def tokenizer(self) -> Tokenizer | None:
         return self.prompt_format.tokenizer.backend_tokenizer if self.prompt_format else None
 
+    @property
+    def adds_to_prompts(self) -> bool:
+        own = self.prompt_format
+        return own is not None and (own.system_prompt is not None or bool(own.prompt_suffix))
+
     def check(self, extras: Extras) -> None:
         if extras.prompts_only and not self.record.prompt_value:
             raise UserError("this model has not learnt the value of a prompt: train it with --prompt-value")
@@ -66,19 +71,15 @@ class Encoder:
     def _as_scored(self, example: Example, item: Transcript, extras: Extras) -> Example | None:
         if example.ids.max(initial=0) >= self.vocabulary:
             raise UserError(f"token id {example.ids.max()} is outside the vocabulary of {self.vocabulary}")
-        if extras.prompts_only:
-            return self._as_prompt(example)
+        if extras.prompts_only:  # It is read at its last token, and is never truncated.
+            if not example.start:
+                raise UserError("the prompt is empty")
+            return self._fit(example)
         if not example.spans and example.start < len(example.ids):
             warn_once("a roll-out whose every token is masked has no value")
             return None
         fitted = self._fit(self._as_trained(example, item))
         return fitted and self._with_reads(fitted, extras)
-
-    def _as_prompt(self, example: Example) -> Example | None:
-        """It is read at its last token, and is never truncated."""
-        if not example.start:
-            raise UserError("the prompt is empty")
-        return self._fit(example)
 
     def _as_trained(self, example: Example, item: Transcript) -> Example:
         if example.start == len(example.ids):

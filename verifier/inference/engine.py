@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -196,10 +197,8 @@ def _as_scores(items: list[Example], wanted: list[np.ndarray], logits: Tensor, t
 def _as_score(
     item: Example, positions: np.ndarray, values: np.ndarray, classes: np.ndarray, token_values: bool
 ) -> Score:
-    def at(marks: list[int | None] | None) -> list[float | None] | None:
-        if marks is None:
-            return None
-        return [None if mark is None else values[positions.searchsorted(mark)].item() for mark in marks]
+    def at(marks: list[int | None] | None) -> list[Any] | None:
+        return marks and [None if mark is None else values[positions.searchsorted(mark)].item() for mark in marks]
 
     row = positions.searchsorted(item.reads.value % len(item.ids))
     steps = item.reads.steps

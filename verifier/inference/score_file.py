@@ -109,7 +109,7 @@ class ScoringJob:
             if any(0 in mask for mask in masks if mask):
                 added["token_mask"] = masks
         if self.extras.offsets:
-            added["token_offsets"] = [x.offsets.tolist() if x and x.offsets is not None else None for x in encoded]
+            added["token_offsets"] = [score and score.offsets for score in scores]
         if self.encoder.overlong == "truncate":
             added["truncated"] = [not score or score.truncated for score in scores]
         return added

@@ -53,11 +53,8 @@ class Scorer(Scoring):
         """
         if not cache_gib >= 0:
             raise UserError("cache_gib must not be negative")
-        given: dict[str, Any] = {} if prompt_suffix is None else {"prompt_suffix": prompt_suffix}
-        if chat_template_kwargs is not None:
-            if not isinstance(chat_template_kwargs, Mapping):
-                raise UserError("chat_template_kwargs must be a dict")
-            given["chat_template_kwargs"] = json.dumps(dict(chat_template_kwargs))
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise UserError("chat_template_kwargs must be a dict")
         config = ScorerConfig(
             tokenizer_path=str(tokenizer_path) if tokenizer_path else None,
             max_length=max_length,
@@ -68,7 +65,8 @@ class Scorer(Scoring):
             attention_kernel=attention_kernel,
             truncation=truncation,
             chat_template=str(chat_template) if chat_template else None,
-            **given,
+            prompt_suffix=prompt_suffix,
+            chat_template_kwargs=None if chat_template_kwargs is None else json.dumps(dict(chat_template_kwargs)),
         )
         return cls(*load_engine(path, config, choose_device(device), cache_gib))
 
@@ -78,15 +76,10 @@ class Scorer(Scoring):
         return self._engine.run(self._encoder.encode(transcripts, extras), extras.token_values)
 
     def adds_to_prompts(self) -> bool:
-        return adds_to_prompts(self._encoder)
+        return self._encoder.adds_to_prompts
 
     def reference_key(self) -> str | None:
         return self._encoder.record.reference_key
 
     def tokenizer(self) -> Tokenizer | None:
         return self._encoder.tokenizer
-
-
-def adds_to_prompts(encoder: Encoder) -> bool:
-    record = encoder.prompt_format.record if encoder.prompt_format else {}
-    return record.get("system_prompt") is not None or bool(record.get("prompt_suffix"))

@@ -5,25 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from verifier.data.columns import Columns
+from verifier.data.columns import PROMPT_PARTS, Columns
 from verifier.data.labels import UNFINISHED
 from verifier.rl._audit_metrics import Verdict
 from verifier.rl._batch import RewardBatch
 from verifier.runtime.errors import RunError, UserError
 
 _COPIES = ("completions", "completion_ids")  # of the roll-out, in the form that the stack's judges expect
-_READ_ROLES = (
-    "prompt",
-    "completion",
-    "label",
-    "mask",
-    "finished",
-    "system",
-    "history",
-    "input",
-    "tools",
-    "template_kwargs",
-)
+_READ_ROLES = ("prompt", "completion", "label", "mask", "finished", "tools", "template_kwargs", *PROMPT_PARTS)
 
 
 class AuditFile:

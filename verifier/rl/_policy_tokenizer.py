@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
-from verifier.data.endings import ANSWERED, SLOT, as_policy_renders, header_of, policy_endings
+from verifier.data.endings import ANSWERED, QUESTION, SLOT, as_policy_renders, header_of, policy_endings
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Scoring
 from verifier.runtime.errors import UserError
 
 
-def shares_tokenizer(scoring: Scoring, tokenizer: Any) -> bool:
-    """Whether the value model knows every id that a policy with this tokenizer may write, and by the same meaning."""
+def readable_ids(scoring: Scoring, tokenizer: Any) -> Literal["none", "reply", "all"]:
+    """Which of a policy's ids the value model can read. It must know each that may be written, by the same meaning."""
     try:
         scoring.check_tokenizer(tokenizer)
     except UserError:
-        return False
+        return "none"
     known = scoring.tokenizer()
-    return known is not None and tokenizer.get_vocab().keys() - known.get_vocab().keys() <= {tokenizer.pad_token}
+    if known is None or tokenizer.get_vocab().keys() - known.get_vocab().keys() - {tokenizer.pad_token}:
+        return "none"
+    return "reply" if scoring.adds_to_prompts() else "all"
 
 
 def render_prompt(tokenizer: Any, item: Transcript, template: str | None = None, *, tokenize: bool) -> Any:
@@ -81,5 +83,5 @@ def _frame(tokenizer: Any, role: str) -> list[str]:
 
 @lru_cache(16)
 def _reply_header(tokenizer: Any) -> str:
-    opened, closed = (as_policy_renders(tokenizer, ANSWERED[:1], reply) for reply in (True, False))
+    opened, closed = (as_policy_renders(tokenizer, QUESTION, reply) for reply in (True, False))
     return header_of(opened.removeprefix(closed)) if opened.startswith(closed) else ""

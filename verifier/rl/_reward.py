@@ -67,12 +67,6 @@ class Constant(Scoring):
     def _details(self, transcripts: list[Transcript], extras: Extras) -> list[Score | None]:
         raise UserError("the constant baseline has no values without an audit")
 
-    def adds_to_prompts(self) -> bool:
-        return False
-
-    def tokenizer(self) -> None:
-        return None
-
 
 def make_reward(
     source: Verifier,

@@ -3,7 +3,7 @@
 import importlib
 import warnings
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from verifier.data.transcript import Tools, Transcript, as_transcripts
 from verifier.rl._audit import Judge
 from verifier.rl._audit_share import SHARE, Share
 from verifier.rl._batch import RewardBatch
-from verifier.rl._policy_tokenizer import as_written, render_prompt, shares_tokenizer, up_to_last_reply
+from verifier.rl._policy_tokenizer import as_written, readable_ids, render_prompt, up_to_last_reply
 from verifier.rl._reward import Verifier, connect, make_reward
 from verifier.rl._trl_trainer import (
     disable_reward_scaling,
@@ -52,15 +52,15 @@ class VerifierReward:
     ) -> None:
         self._source, self._tokenizer = verifier, tokenizer
         self._tools, self._options = _schemas(tools), dict(chat_template_kwargs or {})
-        self._shared: dict[Any, bool] = {}  # by the policy's tokenizer
         self._auditing: dict[str, Any] = {
             "judge": judge,
             "audit_share": audit_share,
             "audit_path": audit_path,
             "audit_seed": audit_seed,
         }
-        self._scoring = connect(verifier)
-        self._reward = make_reward(self._scoring, **self._auditing)
+        scoring = connect(verifier)
+        self._reward = make_reward(scoring, **self._auditing)
+        self._readable_ids, self._verifiers_tokenizer = cache(partial(readable_ids, scoring)), cache(scoring.tokenizer)
         self._called = False
         self.corrections: list[float] | None = None
         """What the audit added to each value of the last call, for dense credit."""
@@ -131,33 +131,21 @@ class VerifierReward:
             tools = [seen or self._tools for seen in _trainers_tools(trainer, len(prompts))]
             options = options | (getattr(trainer, "chat_template_kwargs", None) or {})
         items = as_transcripts(prompts, completions, finished, tools=tools, chat_template_kwargs=options)
-        if not (templated and ids and tokenizer) or (policy and not self._is_shared(policy)):
+        if not (templated and ids and tokenizer) or (policy and self._readable_ids(policy) == "none"):
             return items, items
 
         template = getattr(trainer, "chat_template", None)
-        if policy and (template or policy.chat_template) and not self._adds_to_prompts:
+        if policy and (template or policy.chat_template) and self._readable_ids(policy) == "all":
             seen = [render_prompt(policy, item, template, tokenize=True) for item in items]
             return items, as_transcripts(seen, ids, True)
         return items, [x if done else x._replace(completion=y) for x, y, done in zip(items, ids, answered, strict=True)]
 
-    def _is_shared(self, tokenizer: Any) -> bool:
-        if tokenizer not in self._shared:
-            self._shared[tokenizer] = shares_tokenizer(self._scoring, tokenizer)
-        return self._shared[tokenizer]
-
-    @cached_property
-    def _adds_to_prompts(self) -> bool:
-        return self._scoring.adds_to_prompts()
-
-    @cached_property
-    def _verifiers_tokenizer(self) -> Any:
-        return self._scoring.tokenizer()
-
     def _verifiers_tokenizer_if_it_fits(self, completions: list[Any], completion_ids: list[list[int]]) -> Any:
         texts = [reply if isinstance(reply, str) else reply[-1].get("content") or "" for reply in completions]
-        decoded = self._verifiers_tokenizer and self._verifiers_tokenizer.decode_batch(completion_ids)
+        tokenizer = self._verifiers_tokenizer()
+        decoded = tokenizer and tokenizer.decode_batch(completion_ids)
         if decoded and all(text.strip() in of_ids for text, of_ids in zip(texts, decoded, strict=True)):
-            return self._verifiers_tokenizer
+            return tokenizer
         warnings.warn(
             "the policy's ids are not the verifier's, so a reply that was cut off is scored as if it had ended: "
             "pass VerifierReward(..., tokenizer=the policy's)",

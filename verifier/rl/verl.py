@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import warnings
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import ray
@@ -16,7 +16,7 @@ from verifier.data.transcript import Transcript
 from verifier.rl._audit import Audit
 from verifier.rl._audit_metrics import METRICS
 from verifier.rl._batch import RewardBatch, validation_rows
-from verifier.rl._policy_tokenizer import as_turns, as_written, shares_tokenizer, up_to_last_reply
+from verifier.rl._policy_tokenizer import as_turns, as_written, readable_ids, up_to_last_reply
 from verifier.rl._reward import connect, group_scaling_message, make_reward
 from verifier.runtime.errors import UserError
 
@@ -35,8 +35,9 @@ class VerifierRewardManager(RewardManagerBase):
         if auditing.get("judge") == "compute_score":
             auditing["judge"] = self._by_compute_score
         worker = ray.get_runtime_context().get_actor_name() if ray.is_initialized() else None
-        self._scoring = connect(config.reward.reward_kwargs.verifier)
-        self._reward = make_reward(self._scoring, **auditing, worker=worker)
+        scoring = connect(config.reward.reward_kwargs.verifier)
+        self._readable_ids = cache(lambda: readable_ids(scoring, self.tokenizer))  # A server may not be up yet.
+        self._reward = make_reward(scoring, **auditing, worker=worker)
         if self._reward.audit and self._reward.audit.least < 1:
             _check_estimator(config, self._reward.audit)
 
@@ -60,10 +61,10 @@ class VerifierRewardManager(RewardManagerBase):
             tools=self._tools,
             template_kwargs=self._options,
         )
-        if self._reads_prompt_ids:
+        if self._readable_ids() == "all":
             scored = Transcript(_unpadded(sample, "prompt"), ids)
         else:
-            scored = item._replace(completion=ids) if self._reads_ids else item
+            scored = item._replace(completion=ids) if self._readable_ids() == "reply" else item
         gold, extra_info = fields.get("reward_model", {}).get("ground_truth"), fields.get("extra_info") or {}
         columns: dict[str, list[Any]] = {
             "completions": [text],
@@ -99,14 +100,6 @@ class VerifierRewardManager(RewardManagerBase):
             return [None]
         # Beside `acc`, the score may be on another scale, or hold a penalty for length.
         return [result.get("acc", result.get("score")) if isinstance(result, dict) else result]
-
-    @cached_property
-    def _reads_ids(self) -> bool:
-        return shares_tokenizer(self._scoring, self.tokenizer)
-
-    @cached_property
-    def _reads_prompt_ids(self) -> bool:
-        return self._reads_ids and not self._scoring.adds_to_prompts()
 
 
 def _check_estimator(config: Any, audit: Audit) -> None:

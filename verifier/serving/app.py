@@ -19,7 +19,6 @@ from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import load_engine
-from verifier.inference.scorer import adds_to_prompts
 from verifier.models.io.folders import find_model
 from verifier.rl._reward import Reward, Rewarded, ScoreFunction
 from verifier.runtime.allocator import keep_freed_memory
@@ -196,7 +195,7 @@ def make_app(service: Service) -> FastAPI:
             "weights": service.weights,
             "limits": limits,
             "reference_key": service.encoder.record.reference_key,
-            "adds_to_prompts": adds_to_prompts(service.encoder),
+            "adds_to_prompts": service.encoder.adds_to_prompts,
         }
 
     @app.get("/metrics")

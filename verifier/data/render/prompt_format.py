@@ -13,7 +13,7 @@ import xxhash
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from verifier.data.endings import ANSWERED, SLOT, Endings, added_tokens, end_of_turn_in
+from verifier.data.endings import ANSWERED, QUESTION, SLOT, Endings, added_tokens, end_of_turn_in
 from verifier.data.limits import check_nesting, check_size
 from verifier.data.reasoning import CLOSES, OPENS
 from verifier.data.render.completions import Completions, Piece
@@ -24,7 +24,7 @@ from verifier.data.render.template import Template, read_template
 from verifier.data.render.turns import MARKS, Turns
 from verifier.data.rows.messages import Content, Messages, as_template_kwargs
 from verifier.data.transcript import STEP_TOKEN
-from verifier.runtime.console import log
+from verifier.runtime.console import warn_once
 from verifier.runtime.errors import UserError
 
 RECORD_FILE = "prompt_format.json"
@@ -47,7 +47,6 @@ class PromptFormat:
         Template(tokenizer, self.template, kwargs=self.template_kwargs)  # which checks them
         self.end_of_turn: str = record["end_of_turn"] if "end_of_turn" in record else self._find_end_of_turn()
         self.endings = Endings(tokenizer, self.end_of_turn)
-        self._warned = False
 
     @classmethod
     def load(
@@ -297,7 +296,7 @@ class PromptFormat:
     @cached_property
     def openers(self) -> tuple[str, ...]:
         """The added tokens that start a rendered prompt, with or without its BOS."""
-        text = self._bare.apply([{"role": "user", "content": "?"}], reply=True).removeprefix(self._bare.bos)
+        text = self._bare.apply(QUESTION, reply=True).removeprefix(self._bare.bos)
         first = self._added_tokens.match(text)
         return tuple(token for token in (self._bare.bos, first and first[0]) if token)
 
@@ -314,14 +313,8 @@ class PromptFormat:
 @lru_cache(64)
 def _template(prompt_format: PromptFormat, options: str) -> Template:
     template = Template(prompt_format.tokenizer, prompt_format.template, **json.loads(options))
-    if template.tools and not prompt_format._warned:
-        question, without = (
-            [{"role": "user", "content": "?"}],
-            Template(template.tokenizer, template.source, None, template.kwargs),
-        )
-        if template.apply(question, reply=True) == without.apply(question, reply=True):
-            log.warning("No chat template writes the tools for this model, so it reads the prompts without them")
-            prompt_format._warned = True
+    if template.tools and not template.writes_tools():
+        warn_once("No chat template writes the tools for this model, so it reads the prompts without them")
     return template
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from verifier.data.endings import QUESTION
 from verifier.data.reasoning import REASONING_FIELDS
 from verifier.data.rows.dialects.message import one_reasoning
 from verifier.data.rows.messages import Messages
@@ -74,13 +75,17 @@ class Template:
         """The token that starts every sequence, or nothing."""
         bos = self.tokenizer.bos_token or ""
         if self.source:
-            return bos if self.apply([{"role": "user", "content": "?"}], reply=True).startswith(bos) else ""
+            return bos if self.apply(QUESTION, reply=True).startswith(bos) else ""
         return bos if self.tokenizer.backend_tokenizer.encode("").ids[:1] == [self.tokenizer.bos_token_id] else ""
 
     @cached_property
     def special_tokens(self) -> list[str]:
         added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
         return [token.content for token in added if token.special]
+
+    def writes_tools(self) -> bool:
+        without = Template(self.tokenizer, self.source, None, self.kwargs)
+        return self.apply(QUESTION, reply=True) != without.apply(QUESTION, reply=True)
 
     @cached_property
     def _has_developer_role(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.columns import Layout
+from verifier.data.columns import PROMPT_PARTS, Layout
 from verifier.data.io.arrow import without_padding
 from verifier.data.io.csv_file import literal
 from verifier.data.labels import is_null
@@ -21,7 +21,7 @@ _UNMISTAKABLE = 12  # characters
 def with_parts(prompt: Content, row: dict[str, Any], layout: Layout) -> Content:
     """As the policy saw it. Token ids hold every part already, a whole chat all that was said, and a text may."""
     is_chat = "prompt" not in layout or (isinstance(prompt, list) and isinstance(row[layout["prompt"]], str | None))
-    for role, add in (("input", _with_input), ("history", _with_history), ("system", with_system)):
+    for role, add in zip(PROMPT_PARTS, (_with_input, _with_history, with_system), strict=True):
         if role not in layout or isinstance(prompt, np.ndarray) or (is_chat and role != "system"):
             continue
         part = without_padding(row[layout[role]])
