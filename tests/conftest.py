@@ -1,8 +1,10 @@
+import gc
 import importlib.util
 import os
 import sys
 import tempfile
 
+gc.disable()  # until the imports are done: it would only go through their objects, again and again
 _home = tempfile.TemporaryDirectory(prefix="verifier-tests-")
 os.environ |= {
     "HF_HOME": _home.name,
@@ -33,6 +35,11 @@ def pytest_collection_modifyitems(items):
             kind = "stand-in" if stand_in.wanted() else "real"
             if not hardware.gpu_count() or mark.kwargs.get("only", kind) != kind:
                 item.add_marker(pytest.mark.skip(reason=f"needs a {mark.kwargs.get('only', 'real or stand-in')} GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """The tree's loss and gradients against a plain padded batch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -58,12 +60,15 @@ def accumulate(trainer, data):
 def check_cases(folder, paths, cases=CASES, tolerance=1e-5, **settings):
     plain = makers.PaperModel.from_pretrained(folder, attn_implementation="eager")
     with join_ranks() as ranks:
+        trainer = make_trainer(folder, ranks, **settings)
         for path, (rows, budget) in zip(paths, cases, strict=True):
             plain.zero_grad()
             expected = makers.padded_loss(plain, makers.triples(rows))
             expected.backward()
 
-            trainer = make_trainer(folder, ranks, budget, **settings)
+            trainer.model.zero_grad()
+            sized = replace(trainer.memory.budget, tokens=budget.tokens, roll_outs=budget.roll_outs)
+            trainer.memory = replace(trainer.memory, budget=sized)
             assert accumulate(trainer, load(path, soft_labels=True)) == pytest.approx([expected.item()], rel=tolerance)
             assert makers.relative_error(gradients(trainer.model), gradients(plain)) < tolerance
 
