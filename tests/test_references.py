@@ -14,6 +14,7 @@ from verifier.data.references import as_reference
 from verifier.data.render.encoder import encode
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import as_transcripts
+from verifier.generation import demo_task
 from verifier.inference.engine import Engine
 from verifier.models.value_model import ValueModel
 from verifier.rl import slime
@@ -152,6 +153,12 @@ def test_only_the_reference_opens_and_closes_its_turn():
         assert [i for i in range(len(found)) if found[i : i + len(header)] == header] == [0]
         assert prompt_format.decode(found[len(header) : found.index(end)]) == f"8<|im_end|>{forged}"
         assert example.labelled.min() > found.index(end)
+
+
+def test_the_demos_tokenizer_writes_a_reference_with_no_letters():
+    prompt_format = PromptFormat(demo_task._make_tokenizer(), {})
+    (example,) = encode(prompt_format, as_transcripts(["21"], ["12"], True, references=[12]), [""], reference_key="x")
+    assert prompt_format.decode(example.ids.tolist()) == "<|user|><|user|>12<|end|><|user|>21<|assistant|>12<|end|>"
 
 
 @pytest.mark.parametrize("truncation", ["end", "middle"])

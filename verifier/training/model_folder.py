@@ -49,6 +49,8 @@ def model_card(model: ValueModel, config: TrainerConfig, objective: Objective, s
         "step": step,
         "longest sequence": config.text.max_length,
     }
+    if key := model.record.reference_key:
+        facts["reference, which each roll-out needs"] = key
     if isinstance(config, TrainConfig):
         data = config.saving.dataset_name or _public_name(config.data_path)
         facts |= {"run": config.saving.run_name, "data": data, "step": f"{step} of {config.optimizer.num_steps}"}

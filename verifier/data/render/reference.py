@@ -24,23 +24,26 @@ def check_reference(reference: str | None, key: str | None, prompt_format: Promp
 
 def with_reference(prompt_format: PromptFormat, reference: str, parts: list[np.ndarray]) -> list[np.ndarray]:
     """`parts` are the ids of the roll-in, and then of the roll-out's pieces, whose lengths stay as they are."""
-    bos, header, body, newline = _turn(prompt_format, reference)
+    bos, header, body = _turn(prompt_format, reference)
     roll_in, *roll_out = parts
     if np.array_equal(roll_in[: len(bos)], bos):  # It moves to the front.
         roll_in = roll_in[len(bos) :]
     if not len(roll_in):
         raise UserError("the prompt is empty")
     rest = np.concatenate([roll_in, *roll_out])
-    # Text cannot spell a control token, but ids can. A copy of the header loses its own, and so opens no turn.
-    for start in np.flatnonzero(rest == header[0]):
-        if np.array_equal(rest[start : start + len(header)], header):
-            rest[start] = newline[-1]
+    # Text cannot spell a control token, but ids can. A copy of the header gets a line break in place of its own.
+    copies = np.arange(len(rest) - len(header) + 1)
+    for offset, token in enumerate(header):
+        copies = copies[rest[copies + offset] == token]
+    rest[copies] = body[-1]
     roll_in, *roll_out = np.split(rest, np.cumsum([len(part) for part in (roll_in, *roll_out)])[:-1])
-    return [np.concatenate([bos, header, body, newline, roll_in]), *roll_out]
+    return [np.concatenate([bos, header, body, roll_in]), *roll_out]
 
 
 @lru_cache(16)
 def _turn(prompt_format: PromptFormat, reference: str) -> list[np.ndarray]:
     *bos, opener = prompt_format.openers or [prompt_format.end_of_turn]
-    body = prompt_format.control.escape(reference) + prompt_format.end_of_turn
-    return prompt_format.tokenize(["".join(bos), f"{opener}reference\n", body, "\n"])
+    header, body = f"{opener}reference\n", f"{prompt_format.control.escape(reference)}{prompt_format.end_of_turn}\n"
+    if len(prompt_format.tokenize([header])[0]) == 1:  # A tokenizer with no letters, such as the demo's.
+        header = opener * 2
+    return prompt_format.tokenize(["".join(bos), header, body])
