@@ -118,7 +118,7 @@ def test_copies_are_listed_once_and_the_calibration_line_skips_nearly_empty_bins
 
 
 def test_a_reward_that_counts_characters_shows(evaluate):
-    rows = [{"prompt": str(i // 4), "completion": "x" * (i + 1), "label": i % 2, "value": i / 20} for i in range(20)]
+    rows = [{"prompt": str(i // 4), "completion": "." * (i + 1), "label": i % 2, "value": i / 20} for i in range(20)]
     assert evaluate(rows)[0]["length"]["value_correlation_within"] == pytest.approx(1)
 
 

@@ -36,7 +36,7 @@ _SMALL_LETTER_BEFORE = re.compile(
 )
 _LABEL = re.compile(r"(?im)^[ \t•*-]*(?:option |choice )?\(?([A-Z])[).:](?!\w)(.*)")
 _LINE_VERDICT = re.compile(r"(?i)(?:[(:.,\u2013\u2014→-] ?(?:this is |the )?(?:correct|true)(?: answer)?\W*\Z|[✓✔✅])")
-_ALONE_ON_LINE = re.compile(r"(?im)^\W*(?:option |choice |\w+: ?)?\W*([A-Z])(?:\W+(?:and )?[A-Z])*\W*$")
+_ALONE_ON_LINE = re.compile(r"(?im)^[^\w\n]*+(?:(?:option |choice |\w+: ?)\W*+)?([A-Z])(?:\W++(?:and )?[A-Z])*\W*$")
 _START = re.compile(r"(?i)\W*(?:A: (?=[A-J]\b)|options? |choice )?\W*")
 _GLOSS_THEN_AND = re.compile(r"([).:])(?: [^\s.,;]+){1,6}?(?:[,;]|,? and) \(?")
 
