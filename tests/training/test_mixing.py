@@ -52,9 +52,7 @@ def test_each_source_has_its_fraction_of_the_roll_outs_that_the_ranks_read(mixed
     read = np.concatenate(
         [x for step in range(1, 1001) for own in collators for x in own.rank_batches(inputs.sampler.batch(step))]
     )
-    of_trials = np.array(["b.jsonl" in data.table.place(row) for row in range(data.index["row"].max() + 1)])[
-        data.index["row"][read]
-    ]
+    of_trials = np.array(["b.jsonl" in data.place(roll_out) for roll_out in range(len(data.index["row"]))])[read]
     assert len(read) == 10_000 and of_trials.mean() == pytest.approx(1 / 3, abs=0.002)
     if not pairs:  # Within a source, none is drawn again before all have been.
         for own in (read[of_trials], read[~of_trials]):

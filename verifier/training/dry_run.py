@@ -97,6 +97,6 @@ def _show_example(inputs: Inputs) -> None:
         parts.append(f"⟦{shown}⟧" if in_loss[start] else shown)
     if len(parts) > 2 * _AT_EACH_END:
         parts[_AT_EACH_END:-_AT_EACH_END] = [f"\n[... {len(parts) - 2 * _AT_EACH_END} more stretches ...]\n"]
-    place, label = data.table.place(int(data.index["row"][item[0]])), data.index["label"][item[0]]
+    place, label = data.place(item[0]), data.index["label"][item[0]]
     log.info(f"\n{place}, with label {label:g}. {count:,} of its {len(ids):,} tokens carry loss, ⟦marked so⟧:\n")
     log.info("".join(parts))

@@ -1,9 +1,10 @@
 """A data set's roll-outs: a small cached index in memory, over tokens that stay on disk."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -38,34 +39,28 @@ INDEX = np.dtype(
 _SCHEMA = pa.schema([(name, pa.from_numpy_dtype(INDEX[name])) for name in INDEX.names or ()])
 
 
-class Rows(Protocol):
-    """Where the tokens are: a `TokenTable`, or several."""
-
-    @property
-    def has_step_labels(self) -> bool: ...
-
-    @property
-    def place(self) -> Callable[[int], str]: ...
-
-    def example(self, row: int, slot: int, label: float, problem: int = 0) -> Example: ...
-
-
 @dataclass(frozen=True, eq=False)
 class RollOuts:
-    """A selection of a table's roll-outs. A roll-out is named by its place in `index`."""
+    """A selection of the tables' roll-outs. A roll-out is named by its place in `index`."""
 
-    table: Rows
+    tables: tuple[TokenTable, ...]
+    """One, unless this is a mixture. The index numbers their rows one after another."""
     index: dict[str, np.ndarray]
     selected: np.ndarray
     max_length: int
     truncation: Truncation = "end"
     skipped: int = 0
-    """How many of the table's have no token to learn from."""
+    """How many of the tables' have no token to learn from."""
     source_sizes: tuple[int, ...] = ()
     """In a mixture, how many of the selected are of each source."""
+    first_rows: tuple[int, ...] = (0,)
 
     def __len__(self) -> int:
         return len(self.selected)
+
+    @property
+    def has_step_labels(self) -> bool:
+        return any(table.has_step_labels for table in self.tables)
 
     @cached_property
     def problems(self) -> np.ndarray:
@@ -99,8 +94,18 @@ class RollOuts:
         return int(self.index["shared"][first + 1 : second + 1].min(initial=most))
 
     def example(self, roll_out: int) -> Example:
-        row, slot, label, problem = (self.index[name][roll_out].item() for name in ("row", "slot", "label", "problem"))
-        return self.table.example(row, slot, label, problem).cut(self.max_length, self.truncation)
+        table, row = self._row_of(roll_out)
+        slot, label, problem = (self.index[name][roll_out].item() for name in ("slot", "label", "problem"))
+        return table.example(row, slot, label, problem).cut(self.max_length, self.truncation)
+
+    def place(self, roll_out: int) -> str:
+        table, row = self._row_of(roll_out)
+        return table.place(row)
+
+    def _row_of(self, roll_out: int) -> tuple[TokenTable, int]:
+        row = int(self.index["row"][roll_out])
+        source = bisect(self.first_rows, row) - 1
+        return self.tables[source], row - self.first_rows[source]
 
     def by_source(self) -> list["RollOuts"]:
         """A mixture's sources, or else the one."""
@@ -158,7 +163,7 @@ def load_roll_outs(
     for note, which in notes.items():
         if which.any():
             log.warning("%s: %d of %d roll-outs %s", name, which.sum(), len(which), note)
-    return RollOuts(table, index, np.flatnonzero(usable), max_length, truncation, skipped=int((~usable).sum()))
+    return RollOuts((table,), index, np.flatnonzero(usable), max_length, truncation, skipped=int((~usable).sum()))
 
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:

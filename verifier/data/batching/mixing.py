@@ -1,15 +1,14 @@
 """Several data sets as one, of which each gets a set fraction of every batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
 
-from verifier.data.batching.dataset import RollOuts, Rows
+from verifier.data.batching.dataset import RollOuts
 from verifier.data.batching.sampler import Batches
-from verifier.data.example import Example
 
 
 def mix(sources: Sequence[RollOuts]) -> RollOuts:
@@ -25,34 +24,13 @@ def mix(sources: Sequence[RollOuts]) -> RollOuts:
     selected = np.concatenate([source.selected + first for source, first in zip(sources, firsts(sizes), strict=True)])
     return replace(
         sources[0],
-        table=_Tables([source.table for source in sources], offsets["row"]),
+        tables=tuple(table for source in sources for table in source.tables),
+        first_rows=tuple(offsets["row"].tolist()),
         index=index,
         selected=selected,
         skipped=sum(source.skipped for source in sources),
         source_sizes=tuple(map(len, sources)),
     )
-
-
-@dataclass(frozen=True)
-class _Tables:
-    tables: list[Rows]
-    first_rows: np.ndarray
-
-    @property
-    def has_step_labels(self) -> bool:
-        return any(table.has_step_labels for table in self.tables)
-
-    def example(self, row: int, slot: int, label: float, problem: int = 0) -> Example:
-        table, row = self._find(row)
-        return table.example(row, slot, label, problem)
-
-    def place(self, row: int) -> str:
-        table, row = self._find(row)
-        return table.place(row)
-
-    def _find(self, row: int) -> tuple[Rows, int]:
-        source = self.first_rows.searchsorted(row, side="right") - 1
-        return self.tables[source], int(row - self.first_rows[source])
 
 
 class MixedSampler:

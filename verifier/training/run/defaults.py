@@ -34,7 +34,7 @@ def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: Roll
     correct = np.bincount(problems, success(train.sampler_index.labels) == 1)
     failed = np.bincount(problems) - correct
     pairs = int(np.minimum(correct, failed).sum())
-    short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.table.has_step_labels
+    short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.has_step_labels
     roll_out_tokens = np.median(train.lengths(train.selected) - train.index["start"][train.selected])
 
     rarer = min(correct.sum(), failed.sum())
@@ -107,7 +107,7 @@ def balancing_fault(config: TrainConfig, objective: Objective, train: RollOuts) 
         return "needs a head that gives logits: it would pull a critic's values to a half"
     if objective.item_size > 2 or type(objective).sampler not in (Objective.sampler, Pairwise.sampler):
         return f"draws the batches, and {type(objective).__name__} draws its own"
-    if (train.sampler_index.labels % 1).any() or train.sampler_index.in_pair.any() or train.table.has_step_labels:
+    if (train.sampler_index.labels % 1).any() or train.sampler_index.in_pair.any() or train.has_step_labels:
         return "needs correct and failed roll-outs, and not fractions, given pairs or labels for steps"
     return None
 

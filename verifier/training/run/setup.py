@@ -127,7 +127,7 @@ def build_trainer(inputs: Inputs, ranks: Ranks) -> Trainer:
     config, checkpoint, saved = inputs.config, inputs.checkpoint, inputs.saved
     folder = checkpoint if checkpoint and not config.model.lora_rank else inputs.base
     model = load_trainable(folder, config, mapped=config.scale.sharding == "fsdp" and ranks.size > 1)
-    stepwise = inputs.train.table.has_step_labels
+    stepwise = inputs.train.has_step_labels
     balanced_from = _pass_rate(config, inputs.train) if config.batches.balance_labels else None
     trainer = Trainer(
         model,

@@ -178,5 +178,5 @@ def _warn_of_overlap(train: RollOuts, validation: RollOuts) -> None:
 def _check_group_sizes(data: RollOuts, expected: int) -> None:
     sizes = np.bincount(data.index["problem"])[data.index["problem"]]
     if len(wrong := np.flatnonzero(sizes != expected)):
-        place = data.table.place(int(data.index["row"][wrong[0]]))
+        place = data.place(wrong[0])
         raise UserError(f"{place}: the problem has {sizes[wrong[0]]} roll-outs, and --data-num-response is {expected}")

@@ -69,7 +69,7 @@ def _metrics(
     last = np.array([row[-1] for row in scores])
     within = metrics.aurocs_within(last, outcomes, data.sampler_index.groups)
     values = torch.from_numpy(last).double().sigmoid().numpy()
-    if stepwise := data.table.has_step_labels:  # Each step then counts by its own label.
+    if stepwise := data.has_step_labels:  # Each step then counts by its own label.
         labels = np.concatenate([data.example(roll_out).labels for roll_out in data.selected])
         scores, targets = list(np.concatenate(scores)[:, None]), success(labels)
     overall = {
