@@ -37,11 +37,13 @@ def test_paired_intervals_equal_a_plain_bootstrap_and_see_what_unpaired_ones_mis
     found = compare(first, second[::-1])["comparison"]
     within = np.array([[pairwise_auroc(row, labels[0]) for row in x] for x in (a, b)])
     picked = np.array([[labels[0][row == row.max()].mean() for row in x] for x in (a, b)])
+    # [sides, i, j]: problem i's correct roll-outs against problem j's wrong ones
+    across = np.array([[[pairwise_auroc([*i[:2], *j[2:]], labels[0]) for j in x] for i in x] for x in (a, b)])
     draws = rng.integers(80, size=(2000, 80))
     for metric, measure in [
         (found["auroc_within"], lambda draw: within[:, draw].mean(1)),
         (found["best_of_n"][4], lambda draw: picked[:, draw].mean(1)),
-        (found["auroc_last"], lambda draw: [pairwise_auroc(x[draw], labels) for x in (a, b)]),
+        (found["auroc_last"], lambda draw: across[:, draw[:, None], draw].mean((1, 2))),
     ]:
         resampled = np.array([measure(draw) for draw in draws])
         expected = np.quantile(resampled[:, 1] - resampled[:, 0], [0.025, 0.975])

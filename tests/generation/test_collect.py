@@ -15,6 +15,8 @@ from tests.makers import read_jsonl
 from verifier.generation import collect_job
 from verifier.generation.collect_job import cut_points
 from verifier.generation.policies import server as server_policy
+from verifier.grading import grader_pool
+from verifier.runtime.workers import Workers
 
 
 @pytest.fixture
@@ -113,7 +115,7 @@ def test_a_grader_that_hangs_or_raises_gives_no_label(settings, tmp_path, capsys
 
 
 def test_after_a_stop_two_ranks_finish_the_same_set_and_repeat_nothing(settings, tmp_path, monkeypatch):
-    expected = collect(**settings | {"output_path": tmp_path / "whole.jsonl"})
+    expected = collect(**settings | {"output_path": tmp_path / "unbroken.jsonl"})
     solve, solved = collect_job.Collector.solve, []
 
     def failing(self, problems):
@@ -212,9 +214,10 @@ def test_work_that_another_version_of_the_grader_labelled_is_not_mixed_in(settin
 
 def collect_as_a_rank(**settings):
     multiprocessing.current_process().daemon = False  # so that it may start the grader's workers
+    grader_pool.Workers = lambda timeout, warm_up, _: Workers(timeout, warm_up, fork=True)  # as `forked_graders`
     launch.command("collect", **settings)
 
 
 def stop_before_writing(**settings):
-    collect_job._write = lambda *_: sys.exit(1)
+    collect_job.Collector.write = lambda *_: sys.exit(1)
     collect_as_a_rank(**settings)

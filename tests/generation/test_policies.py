@@ -5,6 +5,7 @@ import transformers
 from bench.sampling import sample_by_sorting
 
 from tests import makers
+from verifier import Client
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies import local
@@ -87,7 +88,7 @@ def test_samples_follow_their_key_and_not_the_batch(lm):
     with policy(lm, concurrency=5, top_p=1) as small, policy(lm, top_p=1) as large:
         made = large.generate(requests)
         assert small.generate(requests[::-1]) == made[::-1]
-    every = [one for own in made for one in own]
+    every = [one for samples in made for one in samples]
     assert len({tuple(one.ids) for one in every}) == 36
     assert {one.ended for one in every} == {True, False}
     assert all(one.ids.index(makers.END) == len(one.ids) - 1 if one.ended else len(one.ids) == 60 for one in every)
@@ -99,8 +100,8 @@ def test_each_kind_of_server_gives_the_same_ids(mock_server, monkeypatch, kind):
     monkeypatch.setenv("OPENAI_BASE_URL", mock_server.url + "/v1")
     mock_server.kind = kind
     with policy(mock_server.url + "/v1/", concurrency=3) as served:
-        whole, cut = served.generate([Request([0, 9], 10, 50, (1,)), Request([0, 9], 1, 4, (2,))])
-    assert whole == [Continuation(REPLY, ended=True)] * 10
+        ended, cut = served.generate([Request([0, 9], 10, 50, (1,)), Request([0, 9], 1, 4, (2,))])
+    assert ended == [Continuation(REPLY, ended=True)] * 10
     assert cut == [Continuation(REPLY[:4], ended=False)]
     sent = mock_server.bodies[-11:]
     assert {type(body["prompt"]) for body in sent} == {str if kind == "transformers" else list}
@@ -130,6 +131,20 @@ def test_a_password_is_sent_and_never_printed(mock_server, form, status):
     assert "hunter2" not in f"{caught.value} {caught.value.__cause__} {caught.value.__context__}"
     sent = {"Basic bWU6aHVudGVyMg=="} if form.lower() == "http://me:hunter2@" else set()
     assert {body["key"] for body in mock_server.bodies} == sent
+
+
+@pytest.mark.parametrize("mark", "#?/")
+def test_a_password_of_digits_is_not_taken_for_a_port(mock_server, mark):
+    address = f"{mock_server.url}{mark}x@127.0.0.1:{mock_server.server_port}"  # The user is 127.0.0.1.
+    for connect in (policy, Client):
+        with pytest.raises(UserError, match="password") as caught:
+            connect(address)
+        assert str(mock_server.server_port) not in str(caught.value) and not mock_server.bodies
+
+
+def test_a_models_name_may_hold_an_encoded_at_sign(mock_server):
+    with policy(mock_server.url + "#the-model%40main"):
+        assert {body["model"] for body in mock_server.bodies} == {"the-model@main"}
 
 
 @pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])

@@ -22,15 +22,15 @@ class Digits:
 class Sums:
     def details(self, prompts, completions, token_values, references):
         values = [(ids.cumsum() / 100).tolist() for ids in completions]
-        return [Score(own[-1], (), token_values=own) for own in values]
+        return [Score(row[-1], (), token_values=row) for row in values]
 
 
 def config(**settings):
     return SearchConfig(policy="", data_path="", output_path=None, model_path="", **{"block_size": 1} | settings)
 
 
-def search(**settings):
-    return beam_search([Problem(0, "", "", None, [0])], Digits(), Sums(), config(**settings))
+def search(reply_limit=9, **settings):
+    return beam_search([Problem(0, "", "", None, [0], reply_limit)], Digits(), Sums(), config(**settings))
 
 
 def test_the_best_blocks_of_all_beams_are_kept():
@@ -40,7 +40,7 @@ def test_the_best_blocks_of_all_beams_are_kept():
 
 
 def test_trees_share_out_the_beams_and_the_length_limit_closes_them():
-    trees = search(num_blocks=8, beam_width=2, num_trees=2, max_length=3)
+    trees = search(num_blocks=8, beam_width=2, num_trees=2, reply_limit=2)
     assert [[(beam.ids, beam.ended) for beam in tree.beams] for tree in trees] == [[([2, 2], False)] * 2] * 2
 
 
@@ -86,8 +86,8 @@ def test_the_output_is_scored_text_that_the_summary_and_evaluate_agree_with(sett
     assert summary["search_tokens"] == pytest.approx(12 * 6 * 7, rel=0.1) == summary["plain_tokens"]
     assert "plain majority vote" in capsys.readouterr().out
     launch.command("evaluate", data_path=tmp_path / "out.jsonl", output_dir=tmp_path)
-    figures = json.loads((tmp_path / "summary.json").read_text())
-    assert figures["weighted_majority"]["3"] == pytest.approx(summary["weighted_majority"])
+    evaluated = json.loads((tmp_path / "summary.json").read_text())
+    assert evaluated["weighted_majority"]["3"] == pytest.approx(summary["weighted_majority"])
 
 
 def test_stopping_everything_saves_the_later_blocks_and_loses_every_correct_roll_out(settings, tmp_path):

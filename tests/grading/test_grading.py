@@ -160,6 +160,10 @@ def test_collect_refuses_an_unusable_gold_answer_with_its_row(lm, tmp_path, caps
     assert "2: the gold answer" in capsys.readouterr().err
 
 
+def test_pages_of_punctuation_do_not_hide_the_answer():
+    assert grade(("-" * 80 + "\n") * 100 + "The answer is B.", "B") == 1
+
+
 def test_equal_replies_are_graded_apart_if_one_prompt_opened_the_reasoning():
     grader = Grader("math", 30)
     with grader.workers:

@@ -25,7 +25,6 @@ class SearchTree:
     problem: Problem
     number: int
     beams: list[Beam]
-    reply_limit: int
     generated: int = 0
 
 
@@ -36,7 +35,7 @@ def should_stop(values: Sequence[float], config: SearchConfig) -> bool:
 
 
 def stopping_point(values: Sequence[float], config: SearchConfig) -> int | None:
-    """After how many tokens a whole roll-out with these values would have been stopped."""
+    """After how many tokens a complete roll-out with these values would have been stopped."""
     ends = range(config.block_size, len(values), config.block_size)
     return next((end for end in ends if should_stop(values[:end], config)), None)
 
@@ -45,9 +44,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
     """Each problem's trees in turn, with every beam closed."""
     beams = config.num_blocks // config.beam_width // config.num_trees
     trees = [
-        SearchTree(problem, number, [Beam([])] * beams, config.reply_limit(problem.ids, problem.reference_length))
-        for problem in problems
-        for number in range(config.num_trees)
+        SearchTree(problem, number, [Beam([])] * beams) for problem in problems for number in range(config.num_trees)
     ]
     step = 0
     while parents := [(tree, i, beam) for tree in trees for i, beam in enumerate(tree.beams) if beam.open]:
@@ -55,7 +52,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             Request(
                 tree.problem.ids + beam.ids,
                 config.beam_width,
-                min(config.block_size, tree.reply_limit - len(beam.ids)),
+                min(config.block_size, tree.problem.reply_limit - len(beam.ids)),
                 (config.seed, tree.problem.number, tree.number, step, i),
             )
             for tree, i, beam in parents
@@ -65,7 +62,7 @@ def beam_search(problems: Sequence[Problem], policy: Policy, scorer: Scoring, co
             for block in blocks:
                 tree.generated += len(block.ids)
                 ids = parent.ids + block.ids
-                room = bool(block.ids) and len(ids) < tree.reply_limit
+                room = bool(block.ids) and len(ids) < tree.problem.reply_limit
                 grown.append((tree, Beam(ids, ended=block.ended, open=room and not block.ended)))
 
         candidates: dict[int, list[Beam]] = {id(tree): [] for tree in trees}

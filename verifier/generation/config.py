@@ -60,10 +60,6 @@ class GenerationConfig:
         if not (0 < self.top_p <= 1 and self.grader_timeout > 0 and self.request_timeout > 0):
             raise UserError("--top-p must be above 0 and at most 1, and time-outs above 0")
 
-    def reply_limit(self, prompt: list[int], reference_length: int = 0) -> int:
-        """The most tokens that a reply to this prompt may have."""
-        return min(self.max_length - len(prompt) - reference_length, self.max_new_tokens or self.max_length)
-
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that shape a problem's result. The others may change when a job is continued."""

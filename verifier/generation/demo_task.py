@@ -42,7 +42,8 @@ def make_policy(folder: Path, problems: list[dict[str, str]], seed: int, accurac
     policy = Qwen2ForCausalLM(config)
     optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
     texts = [f"<|user|>{problem['prompt']}<|assistant|>{problem['answer']}<|end|>" for problem in problems]
-    for batch in torch.tensor(tokenizer(texts)["input_ids"]).split(128):
+    for start in range(0, len(texts), 128):
+        batch = torch.tensor(tokenizer(texts[start : start + 128])["input_ids"])
         logits = policy(batch[:, :-1], use_cache=False).logits[:, -DIGITS - 1 :]
         losses = F.cross_entropy(logits.transpose(1, 2), batch[:, -DIGITS - 1 :], reduction="none")
         if (-losses.sum(1)).exp().mean() >= accuracy:  # the chance of sampling the whole answer

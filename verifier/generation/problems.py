@@ -1,28 +1,22 @@
-"""The problems of a generation job, and working through them in batches that outlive a kill."""
+"""The problems of a generation job."""
 
 import json
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from itertools import islice
-from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from verifier.data.columns import Columns
-from verifier.data.io.sources import choose_split, open_splits
+from verifier.data.io.sources import open_source
 from verifier.data.reasoning import opens_reasoning
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.render.reference import check_reference, with_reference
 from verifier.data.rows.layouts import read_groups
 from verifier.generation.config import GenerationConfig
 from verifier.grading.graders import check_gold
-from verifier.runtime.console import progress
 from verifier.runtime.errors import UserError, located
-from verifier.runtime.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -32,13 +26,18 @@ class Problem:
     prompt: Any
     answer: Any
     ids: list[int]
+    reply_limit: int
+    """The most tokens that a reply may have. A reference counts against --max-length too."""
     opened: bool = False
     """The rendered prompt has begun the reasoning."""
     options: dict[str, Any] = field(default_factory=dict)
     """The row's `tools`, `chat_template_kwargs` and reference, if it has them."""
     reference: str | None = None
-    reference_length: int = 0
-    """The tokens that it takes of --max-length."""
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """Those of its row in the output."""
+        return {"prompt": self.prompt, "answer": self.answer, **self.options}
 
     @property
     def key(self) -> int:
@@ -48,9 +47,9 @@ class Problem:
 
 
 def read_problems(
-    config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool, reference_key: str | None = None
+    config: GenerationConfig, prompt_format: PromptFormat, need_answers: bool = False, reference_key: str | None = None
 ) -> list[Problem]:
-    source = choose_split(open_splits(config.data_path), "train")
+    source = open_source(config.data_path)
     flags = ("prompt_key", "answer_key", "messages_key", "metadata_keys")
     columns = Columns(**{name: getattr(config, name) for name in flags}, reference_key=reference_key)
     problems: list[Problem] = []
@@ -78,32 +77,10 @@ def read_problems(
             name: value for name, value in (("tools", tools), ("chat_template_kwargs", kwargs)) if value
         }
         options |= {reference_key: reference} if reference_key not in (None, "answer") else {}
+        limit = min(config.max_length - length, config.max_new_tokens or config.max_length)
         opened = opens_reasoning(prompt_format.decode(ids))
         prompt = ids if isinstance(prompt, np.ndarray) else prompt
-        problems.append(Problem(number, place, prompt, answer, ids, opened, options, reference, length - len(ids)))
+        problems.append(Problem(number, place, prompt, answer, ids, limit, opened, options, reference))
     if not problems:
         raise UserError(f"{source.name} holds no problems")
     return problems
-
-
-def work_through(
-    problems: Sequence[Problem],
-    journal: Journal,
-    solve: Callable[[Sequence[Problem]], list[Any]],
-    describe: Callable[[list[Any]], str],
-    batch_size: int,
-    overlap: int,
-) -> None:
-    """Solve this rank's part of the problems that `journal` lacks. `describe` is told of each batch's results."""
-    left = [problem for problem in problems if problem.key not in journal]
-    mine = [problem for i, problem in enumerate(left) if journal.is_mine(i)]
-    batches = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
-    began, done = time.monotonic(), 0
-    with ThreadPool(overlap) as threads, progress(len(problems), every=10) as report:
-        run = threads.imap_unordered if overlap > 1 else map
-        for batch, results in run(lambda batch: (batch, solve(batch)), batches):
-            journal.write({problem.key: result for problem, result in zip(batch, results, strict=True)})
-            done += len(batch)
-            overall = len(problems) - len(left) + done * len(left) // len(mine)  # if the other ranks keep pace
-            eta = timedelta(seconds=round((time.monotonic() - began) * (len(mine) - done) / done))
-            report(overall, f"{overall:,} of {len(problems):,} problems  {describe(results)}  ETA {eta}")

@@ -1,7 +1,6 @@
 """A search job: beam search and its plain baseline on each problem, graded, and the metrics that compare them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,25 +10,23 @@ from verifier.data.io.outputs import Output, check_not_input
 from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import success
 from verifier.data.reasoning import after_reasoning
-from verifier.data.render.prompt_format import PromptFormat
 from verifier.evaluation import selection
 from verifier.evaluation.summary import with_interval
+from verifier.evaluation.votes import answer_weights
 from verifier.generation.beam_search import Beam, beam_search, stopping_point
 from verifier.generation.config import SearchConfig
-from verifier.generation.policies.base import Policy, Request
-from verifier.generation.policies.loading import open_policy, within_context
-from verifier.generation.problems import Problem, read_problems, work_through
-from verifier.grading.answer_groups import NO_ANSWER, AnswerGroups
-from verifier.grading.grader_pool import Grader
+from verifier.generation.job import GenerationJob, Graded, Result, open_job
+from verifier.generation.policies.base import Continuation, Request
+from verifier.generation.policies.loading import within_context
+from verifier.generation.problems import Problem, read_problems
+from verifier.grading.answer_groups import AnswerGroups
 from verifier.inference.config import ScorerConfig
 from verifier.inference.engine import load_on_every_rank
 from verifier.inference.scorer import Scorer
 from verifier.runtime.console import log, show_table
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import as_json
-from verifier.runtime.journal import Journal, open_journal
 from verifier.runtime.ranks import Ranks
-from verifier.runtime.workers import Failure
 
 _METHODS = {
     "best_of_n": "search, best by value",
@@ -39,82 +36,66 @@ _METHODS = {
 
 
 @dataclass(frozen=True)
-class Graded:
-    """One problem's final beams, or its plain samples."""
-
-    beams: list[Beam]
-    texts: list[str]
-    labels: list[float | Failure] | None
-    answers: np.ndarray
-
-    @property
-    def correct(self) -> np.ndarray | None:
-        if self.labels is None or any(isinstance(label, Failure) for label in self.labels):
-            return None
-        return success(np.array(self.labels)) >= 0.5
-
-
-@dataclass(frozen=True)
 class Searcher:
     config: SearchConfig
-    prompt_format: PromptFormat
-    policy: Policy
+    job: GenerationJob
     scorer: Scorer
-    grader: Grader
 
-    def solve(self, problems: Sequence[Problem]) -> list[dict[str, Any]]:
-        config, count = self.config, self.config.num_trees
-        trees = beam_search(problems, self.policy, self.scorer, config)
-        forests = [trees[start : start + count] for start in range(0, len(trees), count)]
-        found = self._grade(problems, [[beam for tree in forest for beam in tree.beams] for forest in forests])
-        results = [
-            _search_result(graded, sum(t.generated for t in forest))
-            for graded, forest in zip(found, forests, strict=True)
-        ]
+    def solve(self, problems: Sequence[Problem]) -> list[Result]:
+        config, (policy,) = self.config, self.job.policies
+        trees = beam_search(problems, policy, self.scorer, config)
+        forests = [trees[start : start + config.num_trees] for start in range(0, len(trees), config.num_trees)]
+        beams = [[beam for tree in forest for beam in tree.beams] for forest in forests]
+        graded = self.job.grade(problems, [[Continuation(beam.ids, beam.ended) for beam in each] for each in beams])
+        generated = [sum(tree.generated for tree in forest) for forest in forests]
+        results = list(map(self._result, problems, beams, graded, generated))
         if config.baseline and problems[0].answer is not None:
-            requests = [
-                Request(
-                    p.ids, config.num_blocks, config.reply_limit(p.ids, p.reference_length), (config.seed, p.number)
-                )
-                for p in problems
-            ]
-            samples = [[Beam(made.ids, ended=made.ended) for made in group] for group in self.policy.generate(requests)]
-            for problem, result, plain in zip(problems, results, self._grade(problems, samples), strict=True):
-                result["failures"] += _failures(plain)
-                result["metrics"] |= self._baseline_metrics(problem, plain)
+            requests = [Request(p.ids, config.num_blocks, p.reply_limit, (config.seed, p.number)) for p in problems]
+            samples = policy.generate(requests)
+            for i, plain in enumerate(self.job.grade(problems, samples)):
+                results[i]["failures"] += plain.failures
+                results[i]["metrics"] |= self._baseline_metrics(problems[i], samples[i], plain)
         return results
 
-    def _grade(self, problems: Sequence[Problem], beams: list[list[Beam]]) -> list[Graded]:
-        texts = [
-            [self.prompt_format.decode(beam.ids[:-1] if beam.ended else beam.ids) for beam in group] for group in beams
-        ]
-        replies = [
-            (text if beam.ended else None, problem.answer)
-            for problem, group, group_texts in zip(problems, beams, texts, strict=True)
-            for beam, text in zip(group, group_texts, strict=True)
-        ]
-        opened = [problem.opened for problem, group in zip(problems, beams, strict=True) for _ in group]
-        labels = iter(self.grader.grade(replies, opened)) if problems[0].answer is not None else None
-        answer_groups, finished = AnswerGroups(self.grader.workers), [text for text, _ in replies]
-        exact = self.config.grader == "exact"
-        as_written = (after_reasoning(text or "", begun) or None for text, begun in zip(finished, opened, strict=True))
-        found = as_written if exact else iter(answer_groups.extract(finished, opened))
-        numbers = answer_groups.number([[next(found) for _ in group] for group in beams], by_meaning=not exact)
-        return [
-            Graded(group, group_texts, [next(labels) for _ in group] if labels else None, answers)
-            for group, group_texts, answers in zip(beams, texts, numbers, strict=True)
-        ]
+    def _result(self, problem: Problem, beams: list[Beam], graded: Graded, generated: int) -> Result:
+        values, ended = np.array([beam.value for beam in beams]), [beam.ended for beam in beams]
+        ranking = values + ended  # Any beam that has ended beats any that has not.
+        votes = answer_weights(self._answers(problem, graded.texts, ended), values)
+        row: dict[str, Any] = {
+            "completions": graded.texts,
+            "value": values.tolist(),
+            "finished": ended,
+            "stopped": [beam.stopped for beam in beams],
+            "best": int(ranking.argmax()),
+            "voted": int(np.lexsort((ranking, votes))[-1]),
+        }
+        metrics: dict[str, float] = {"search_tokens": generated}
+        if graded.labels:
+            row["labels"] = graded.labels
+        if graded.labels and not graded.failures:
+            correct = _is_correct(graded)
+            metrics |= {"best_of_n": float(correct[row["best"]]), "weighted_majority": float(correct[row["voted"]])}
+        return {"row": row, "metrics": metrics, "failures": graded.failures}
 
-    def _baseline_metrics(self, problem: Problem, plain: Graded) -> dict[str, float]:
-        lengths = np.array([len(beam.ids) for beam in plain.beams])
-        metrics: dict[str, float] = {"plain_tokens": int(lengths.sum())}
-        if (correct := plain.correct) is None:
-            return metrics
-        metrics["majority"] = selection.vote(plain.answers, np.ones(len(correct)), correct, len(correct))
+    def _answers(self, problem: Problem, texts: list[str], ended: list[bool]) -> np.ndarray:
+        """Numbers that are equal where the answers are. A reply that has not ended has none."""
+        groups = AnswerGroups(self.job.grader.workers)
+        texts = [text if has_ended else "" for text, has_ended in zip(texts, ended, strict=True)]
+        if self.config.grader == "exact":
+            return groups.number([[after_reasoning(x, problem.opened) or None for x in texts]], by_meaning=False)[0]
+        return groups.number([groups.extract(texts, [problem.opened] * len(texts))])[0]
+
+    def _baseline_metrics(self, problem: Problem, samples: list[Continuation], graded: Graded) -> dict[str, float]:
+        if graded.failures:
+            return {}
+        lengths, correct = np.array([len(sample.ids) for sample in samples]), _is_correct(graded)
+        answers = self._answers(problem, graded.texts, [sample.ended for sample in samples])
+        majority = selection.vote(answers, np.ones(len(samples)), correct, len(samples))
+        metrics = {"plain_tokens": int(lengths.sum()), "majority": majority}
         if self.config.stop_below is not None:
-            # The rule looks only backwards, so on whole roll-outs it shows exactly what stopping saves and loses.
-            prompts, references = [problem.ids] * len(lengths), [problem.reference] * len(lengths)
-            values = self.scorer.token_values(prompts, [beam.ids for beam in plain.beams], references=references)
+            # The rule looks only backwards, so on complete roll-outs it shows exactly what stopping saves and loses.
+            prompts, references = [problem.ids] * len(samples), [problem.reference] * len(samples)
+            values = self.scorer.token_values(prompts, [sample.ids for sample in samples], references=references)
             stops = np.array(
                 [stopping_point(row or (), self.config) or n for row, n in zip(values, lengths, strict=True)]
             )
@@ -123,8 +104,17 @@ class Searcher:
             metrics["plain_correct"] = int(correct.sum())
         return metrics
 
+    def write(self, rows_file: Output, summary_file: Output) -> None:
+        write_rows(rows_file, lambda: (problem.columns | result["row"] for problem, result in self.job.results()))
+        summary = _summarize([result["metrics"] for _, result in self.job.results() if not result["failures"]])
+        summary["grader_failures"] = self.job.report_failures("whose problems the metrics omit")
+        with summary_file.writing() as draft:
+            draft.write_text(as_json(summary))
+        _show(summary, self.config)
+        log.info("Wrote %s and %s", rows_file.path, summary_file.path.name)
 
-def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
+
+def search(config: SearchConfig, ranks: Ranks) -> None:
     rows_file = Output(config.output_path, "search", ["completions", "stopped", "best", "voted"], costly=True)
     summary_file = Output(config.summary_path, "search", ['"n_problems"', '"grader_failures"'], costly=True)
     check_not_input(config.data_path, summary_file.path)
@@ -145,75 +135,21 @@ def search(config: SearchConfig, ranks: Ranks) -> dict[str, Any]:
     if (prompt_format := encoder.prompt_format) is None:
         raise UserError(f"{config.model_path} has no tokenizer: pass --tokenizer-path")
     key = encoder.record.reference_key
-    problems = ranks.first_then_rest(
-        lambda: read_problems(config, prompt_format, need_answers=False, reference_key=key)
-    )
-    with ExitStack() as stack:
-        grader = Grader(config.grader, config.grader_timeout)
-        stack.enter_context(grader.workers)
-        policy = ranks.first_then_rest(
-            lambda: stack.enter_context(open_policy(config.policy, prompt_format, config, ranks.device))
-        )
-        searcher = Searcher(config, prompt_format, policy, Scorer(encoder, engine), grader)
-        identity = config.identity, prompt_format.fingerprint, policy.identity, engine.weights, grader.identity
-        journal = stack.enter_context(open_journal(config.output_path, identity, ranks))
-        seen: list[float] = []
+    problems = ranks.first_then_rest(lambda: read_problems(config, prompt_format, reference_key=key))
+    seen: list[float] = []
 
-        def describe(results: list[dict[str, Any]]) -> str:
-            seen.extend(result["metrics"]["best_of_n"] for result in results if "best_of_n" in result["metrics"])
-            return f"{np.mean(seen):.0%} correct" if seen else ""
+    def describe(results: list[Result]) -> str:
+        seen.extend(result["metrics"]["best_of_n"] for result in results if "best_of_n" in result["metrics"])
+        return f"{np.mean(seen):.0%} correct" if seen else ""
 
+    with open_job(config, problems, prompt_format, [config.policy], ranks, engine.weights) as job:
+        searcher = Searcher(config, job, Scorer(encoder, engine))
         batch_size = max(1, config.concurrency // config.num_blocks)
-        work_through(problems, journal, searcher.solve, describe, batch_size, policy.overlap)
-        ranks.wait_for_all()
-        return ranks.on_first(lambda: _write(rows_file, summary_file, config, problems, journal))
+        job.run(searcher.solve, describe, batch_size, lambda: searcher.write(rows_file, summary_file))
 
 
-def _failures(graded: Graded) -> list[str]:
-    return [label.reason for label in graded.labels or () if isinstance(label, Failure)]
-
-
-def _search_result(found: Graded, generated: int) -> dict[str, Any]:
-    values = np.array([beam.value for beam in found.beams])
-    ranking = values + [beam.ended for beam in found.beams]  # Any beam that has ended beats any that has not.
-    votes = [values[found.answers == answer].sum() if answer != NO_ANSWER else -1 for answer in found.answers]
-    row = {
-        "completions": found.texts,
-        "value": values.tolist(),
-        "finished": [beam.ended for beam in found.beams],
-        "stopped": [beam.stopped for beam in found.beams],
-        "best": int(ranking.argmax()),
-        "voted": int(np.lexsort((ranking, votes))[-1]),
-    }
-    if found.labels is not None:
-        row["labels"] = [None if isinstance(x, Failure) else x if x % 1 else int(x) for x in found.labels]
-    metrics: dict[str, float] = {"search_tokens": generated}
-    if (correct := found.correct) is not None:
-        metrics |= {"best_of_n": float(correct[row["best"]]), "weighted_majority": float(correct[row["voted"]])}
-    return {"row": row, "metrics": metrics, "failures": _failures(found)}
-
-
-def _write(
-    rows_file: Output, summary_file: Output, config: SearchConfig, problems: list[Problem], journal: Journal
-) -> dict[str, Any]:
-    journal.scan()
-    write_rows(
-        rows_file,
-        lambda: ({"prompt": p.prompt, "answer": p.answer, **p.options, **journal.read(p.key)["row"]} for p in problems),
-    )
-    metrics, failures = [], []
-    for problem in problems:
-        result = journal.read(problem.key)
-        failures += [f"{problem.place}: {reason}" for reason in result["failures"]]
-        metrics += [] if result["failures"] else [result["metrics"]]
-    if failures:
-        log.warning(f"the grader failed {len(failures):,} times; the metrics omit those problems. First: {failures[0]}")
-    summary = _summarize(metrics) | {"grader_failures": len(failures)}
-    with summary_file.writing() as draft:
-        draft.write_text(as_json(summary))
-    _show(summary, config)
-    log.info("Wrote %s and %s", config.output_path, config.summary_path.name)
-    return summary
+def _is_correct(graded: Graded) -> np.ndarray:
+    return success(np.array(graded.labels)) >= 0.5
 
 
 def _summarize(metrics: list[dict[str, float]]) -> dict[str, Any]:

@@ -52,4 +52,5 @@ def _shared_grader(name: str, fork: bool, process: int) -> Grader:
 
 def _warm_up(name: str) -> None:
     load_grader(name)
-    answers.warm_up()
+    if name != "exact":  # Beside any other grader, math-verify at least finds the answers of a vote.
+        answers.warm_up()

@@ -39,7 +39,7 @@ class Client(Scoring):
     def __init__(
         self, urls: str | Sequence[str], *, api_key: str | None = None, timeout: float = 600.0, retries: int = 6
     ) -> None:
-        self._logins = dict(map(_split_login, urls.split(",") if isinstance(urls, str) else urls))
+        self._logins = dict(map(split_login, urls.split(",") if isinstance(urls, str) else urls))
         if not self._logins or retries < 0:
             raise UserError("a client needs a URL, and retries of 0 or more")
         self._api_key, self._timeout, self._retries = api_key, timeout, retries
@@ -129,7 +129,7 @@ class Client(Scoring):
         self._weights = weights
 
 
-def _split_login(text: str) -> tuple[str, tuple[str, str] | None]:
+def split_login(text: str) -> tuple[str, tuple[str, str] | None]:
     """A URL that is safe to print, and the user and the password that it held."""
     with suppress(httpx.InvalidURL):
         url = httpx.URL(text.strip().rstrip("/"))

@@ -20,8 +20,9 @@ from verifier.data.render.probes import PROBES
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.generation.config import GenerationConfig
 from verifier.generation.policies.base import Continuation, Request, stop_ids, until_stop
+from verifier.inference.client import split_login
 from verifier.runtime.console import log
-from verifier.runtime.errors import RunError, UserError
+from verifier.runtime.errors import RunError, UserError, located
 
 ATTEMPTS, FIRST_WAIT = 6, 0.5
 _OPENAI = "https://api.openai.com"
@@ -33,35 +34,29 @@ class _Refusal(RunError):
     """The server will not take this request, so sending it again is no use."""
 
 
-def _parsed(text: str, name: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):  # Its message may quote a part of a password.
-        url = httpx.URL(text)
-        if url.scheme in ("http", "https") and url.host and "@" not in url.path:
-            return url
-    raise UserError(f"{name} must be http(s)://HOST:PORT, with any /, ? or # in a password percent-encoded")
-
-
-def _origin(url: httpx.URL) -> str:
-    return f"{url.scheme}://{url.netloc.decode()}"
+def _origin(address: str) -> tuple[str, bytes]:
+    url = httpx.URL(split_login(address)[0])
+    return url.scheme, url.netloc
 
 
 class Server:
     def __init__(self, address: str, config: GenerationConfig) -> None:
         text, _, model = address.partition("#")
-        url = _parsed(text, "a policy's URL")
-        self.url = f"{_origin(url)}{url.path}".rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        if "@" in model:  # In me:123#4@host, what looks like a port and a model is a password.
+            raise UserError("in a policy's URL, write a # in the password as %23, and an @ in the model's name as %40")
+        url, login = split_login(text)
+        self.url = url.partition("?")[0].rstrip("/").removesuffix("/completions").removesuffix("/v1")
         """Without a password, so that it may be printed."""
         key = os.environ.get("OPENAI_API_KEY")
-        is_for_it = key and _origin(url) == _origin(
-            _parsed(os.environ.get("OPENAI_BASE_URL") or _OPENAI, "OPENAI_BASE_URL")
-        )
+        with located("OPENAI_BASE_URL"):
+            is_for_it = key and _origin(url) == _origin(os.environ.get("OPENAI_BASE_URL") or _OPENAI)
         self.http = httpx.Client(
-            auth=(url.username, url.password) if url.userinfo else None,
+            auth=login,
             headers={"Authorization": f"Bearer {key}"} if is_for_it else {},
             timeout=httpx.Timeout(config.request_timeout, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=config.concurrency),
         )
-        self.model = model or self._only_model()
+        self.model = model.replace("%40", "@") or self._only_model()
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         retrying = tenacity.Retrying(
