@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-slow test-stacks lint benchmark gpu-check
+.PHONY: install demo recipe test test-gpu test-slow test-stacks lint benchmark gpu-check
 
 install: .venv/installed
 
@@ -12,6 +12,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/verifier demo
+
+recipe: install
+	$(BIN)/python recipes/word_problems/run.py $(FLAGS)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -20,7 +20,7 @@ SEEN, UNSEEN = 8000, 500  # problems
 SAMPLING = {"grader": "exact", "temperature": 1.0, "top_p": 1.0, "max_length": 17, "concurrency": 1024}
 TRAIN_FLAGS = (
     "--num-steps 1200 --total-batch-size 256 --small-group-size 8 --max-lr 5e-4 --no-gradient-checkpointing "
-    "--eval-every 600 --save-every 600"
+    "--eval-every 600 --save-every 600 --last-token-weight 0"
 )
 
 

@@ -1,7 +1,7 @@
 """Makes a policy compute each distinct prefix once. That changes only the rounding, and a GPU has no need of it.
 
-A group's roll-outs repeat their prompt, and often their first words. TRL computes every copy and all the padding, and on
-a CPU it also runs the output layer on the prompts.
+A group's roll-outs repeat their prompt, and often their first words. TRL computes every copy and all the padding. On a
+CPU it also runs the output layer on the prompts.
 """
 
 from functools import partial
@@ -44,7 +44,7 @@ class PrefixTree:
             input_ids=torch.tensor([self._tokens[start:]]),
             position_ids=torch.tensor([[len(path) - 1 for path in paths]]),
             attention_mask=mask[None, None],
-            past_key_values=cache,
+            cache=cache,
             use_cache=cache is not None,
         ).last_hidden_state[0]
 
@@ -79,16 +79,23 @@ def _generate(
 ) -> Tensor:
     """Plain sampling, with no top-k or top-p."""
     tree, cache, stops = PrefixTree(), DynamicCache(), torch.tensor(generation_config.eos_token_id)
-    tips = torch.tensor([tree.add(ids[mask].tolist())[-1] for ids, mask in zip(input_ids, attention_mask.bool(), strict=True)])
+    tips = torch.tensor(
+        [tree.add(ids[mask].tolist())[-1] for ids, mask in zip(input_ids, attention_mask.bool(), strict=True)]
+    )
     ids = pad(input_ids, (0, generation_config.max_new_tokens), value=generation_config.pad_token_id)
     rows, hidden = torch.arange(len(ids)), torch.empty(0, dtype=model.dtype)
     for column in range(input_ids.shape[1], ids.shape[1]):
-        hidden = torch.cat([hidden, tree.run(model, cache)])
+        hidden = torch.cat([hidden[: cache.get_seq_length()], tree.run(model, cache)])
         distinct, copies = tips.unique(return_inverse=True)
         cumulative = model.lm_head(hidden[distinct] / temperature).float().softmax(1).cumsum(1)[copies]
         tokens = torch.searchsorted(cumulative, torch.rand(len(rows), 1) * cumulative[:, -1:])[:, 0]
         ids[rows, column], going = tokens, ~torch.isin(tokens, stops)
         if not len(rows := rows[going]):
             break
-        tips = torch.tensor([tree.add([token], tip)[-1] for token, tip in zip(tokens[going].tolist(), tips[going].tolist(), strict=True)])
+        tips = torch.tensor(
+            [
+                tree.add([token], tip)[-1]
+                for token, tip in zip(tokens[going].tolist(), tips[going].tolist(), strict=True)
+            ]
+        )
     return ids

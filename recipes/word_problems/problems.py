@@ -26,7 +26,8 @@ def number_pairs(split: str) -> list[tuple[int, int]]:
 
 def make_problems(split: str, count: int) -> list[dict[str, Any]]:
     """Each sum of the split comes once before any comes again, in other words."""
-    rng, problems = random.Random(split), {}
+    rng = random.Random(split)
+    problems: dict[str, str] = {}
     sums = itertools.cycle(itertools.product(number_pairs(split), (1, -1)))
     while len(problems) < count:
         (a, b), sign = next(sums)

@@ -7,17 +7,17 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import ttest_rel
 
-RunName = Literal["judge", "reference", "audited", "dense", "alone", "constant", "stopped"]
+RunName = Literal["judge", "audited", "dense", "alone", "no-reference", "constant", "stopped"]
 TITLES: dict[RunName, str] = {
     "judge": "the judge on all",
-    "reference": "the verifier with a reference, audited",
     "audited": "the verifier, audited",
     "dense": "dense credit, audited",
     "alone": "the verifier alone",
+    "no-reference": "a verifier with no reference, audited",
     "constant": "a constant, audited as often",
     "stopped": "the judge on all, stopped early",
 }
-COLOURS = dict(zip(TITLES, ["#222222", "#009e73", "#0072b2", "#56b4e9", "#cc79a7", "#d55e00", "#999999"], strict=True))
+COLOURS = dict(zip(TITLES, ["#222222", "#0072b2", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", "#999999"], strict=True))
 WINDOW = 5
 """Steps in a point of the curves."""
 

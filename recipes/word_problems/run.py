@@ -23,8 +23,8 @@ from problems import GROUP_SIZE, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, make_pr
 from results import TITLES, Result, RunName, draw, table
 
 RECIPE = Path(__file__).parent
-VERIFIERS = {"verifier": (), "verifier-with-reference": ("--reference-key", "answer")}
-VERIFIER_OF = {"audited": "verifier", "alone": "verifier", "dense": "verifier", "reference": "verifier-with-reference"}
+VERIFIERS = {"verifier": ("--reference-key", "answer"), "verifier-without-reference": ()}
+VERIFIER_OF = dict.fromkeys(("audited", "alone", "dense"), "verifier") | {"no-reference": "verifier-without-reference"}
 MATCHED = ("constant", "stopped")
 """These get as many verdicts as the audited run of their seed."""
 
@@ -109,13 +109,18 @@ def train_and_evaluate(config: Config, name: str) -> None:
     if not (report / "report.html").exists():
         data = config.roll_outs("train")
         verifier("train", "--model-path", config.model, "--data-path", data, "--output-dir", model, *VERIFIERS[name])
-        verifier("evaluate", "--model-path", model, "--data-path", config.roll_outs(config.split), "--output-dir", report)
+        verifier(
+            "evaluate", "--model-path", model, "--data-path", config.roll_outs(config.split), "--output-dir", report
+        )
 
 
 @contextmanager
 def serve(config: Config, name: str) -> Iterator[str]:
     """Yields the URL of a server on a free port."""
-    command, log = announce("serve", "--model-path", config.output_dir / name, "--port", 0), config.output_dir / f"{name}.log"
+    command, log = (
+        announce("serve", "--model-path", config.output_dir / name, "--port", 0),
+        config.output_dir / f"{name}.log",
+    )
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=one_core()) as server:
         try:
             while not (url := re.search(r"http://[\d.]+:\d+(?=\s)", log.read_text())):
@@ -139,7 +144,7 @@ def run_grpo(config: Config, urls: dict[str, str]) -> dict[RunName, list[Result]
             flags |= {"problems": config.problems("train"), "held-out": config.problems(config.split)}
             flags |= reward_flags(name, urls, verdicts, config.num_steps)
             words = [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in flags.items()]
-            subprocess.run([sys.executable, RECIPE / "grpo.py", *words], env=one_core(), check=True)
+            subprocess.run([sys.executable, RECIPE / "train_policy.py", *words], env=one_core(), check=True)
         return Result(**json.loads(path.read_text()))
 
     print(f"\nGRPO with {', '.join(config.runs)}", flush=True)

@@ -92,8 +92,8 @@ def test_with_one_roll_out_a_problem_nothing_is_balanced_and_the_loss_picks_the_
     assert (found["balance_labels"], found["best_by"]) == (False, "loss")
 
 
-def test_long_roll_outs_get_a_loss_at_their_last_token(value_model, tmp_path):
-    data, run = write(tmp_path / "d.jsonl", 4, [0, 1, 2, 1], length=32), tmp_path / "run"
+def test_a_short_run_gets_a_loss_at_the_last_token(value_model, tmp_path):
+    data, run = write(tmp_path / "d.jsonl", 4, [0, 1, 2, 1], length=5), tmp_path / "run"
     launch.command("train", model_path=value_model, data_path=data, output_dir=run, eval_every=0, p_dropout=0)
     plain, roll_outs = makers.PaperModel.from_pretrained(value_model), makers.triples(makers.read_jsonl(data))
     at_last = [-makers.plain_logits(plain, a + b)[-1].log_softmax(0)[label].item() for a, b, label in roll_outs]

@@ -15,13 +15,14 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from verifier.models.io.folders import MANIFEST_FILE, STATE_FILE, best_checkpoint, checkpoints, unless_held
-from verifier.models.io.storage import FORMAT_VERSION
 from verifier.runtime.console import log
 from verifier.runtime.errors import RunError, UserError
 from verifier.runtime.files import checksum, publish, sync
 from verifier.runtime.ranks import Ranks
 from verifier.training.run.shards import Shard, write_shards
 
+FORMAT_VERSION = 1
+"""Of what resuming needs. The model's own is in its config."""
 OPTIMIZER_FOLDER = "optimizer"
 _DRAFT, _TRASH = ".saving", ".deleting"
 

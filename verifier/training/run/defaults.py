@@ -20,8 +20,6 @@ _MOST_EPOCHS = 10
 """Of any one source, where --data-weights draws a small one often."""
 _LOPSIDED = 0.25
 """Below this fraction of the rarer outcome, most of a batch teaches only the pass rate."""
-_LONG_ROLL_OUT = 32
-"""From this many tokens on, the last is too small a part of the loss for a short run to learn it."""
 
 
 def held_out_problems(problems: int, at_most: int) -> int:
@@ -35,7 +33,6 @@ def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: Roll
     failed = np.bincount(problems) - correct
     pairs = int(np.minimum(correct, failed).sum())
     short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.has_step_labels
-    roll_out_tokens = np.median(train.lengths(train.selected) - train.index["start"][train.selected])
 
     rarer = min(correct.sum(), failed.sum())
     lopsided = 0 < rarer < _LOPSIDED * len(train) and pairs >= rarer / 2  # Balancing keeps only what is in a pair.
@@ -44,9 +41,7 @@ def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: Roll
     if config.batches.balance_labels and fault:
         raise UserError(f"--balance-labels {fault}")
     balance = ((short_run and lopsided) or pulled_to_a_half) and not fault and not config.batches.data_weights
-    config = config.with_defaults(
-        balance_labels=bool(balance), last_token_weight=float(short_run and roll_out_tokens >= _LONG_ROLL_OUT)
-    )
+    config = config.with_defaults(balance_labels=bool(balance), last_token_weight=float(short_run))
     epoch = 2 * pairs if config.batches.balance_labels else len(train)
     return config.with_defaults(total_batch_size=batch_size(epoch, objective.item_size))
 
