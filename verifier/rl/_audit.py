@@ -68,6 +68,7 @@ class Audit:
 
     def constant(self, transcripts: Sequence[Transcript]) -> list[float]:
         """The baseline's values: the best guess that reads no roll-out."""
+        self._log.has_verifier = False
         return [self._log.mean_label] * len(transcripts)
 
     def draw(self, batch: RewardBatch) -> Draw:
