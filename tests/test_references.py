@@ -136,6 +136,12 @@ def test_a_missing_or_unwanted_reference_is_refused(lm, model, value_model, url,
         Trainer.from_pretrained(lm, head="linear", reference_key="answer")
 
 
+def test_the_checkpoint_names_the_column_that_answer_key_chose(lm, tmp_path):
+    data = makers.write_jsonl(tmp_path / "x.jsonl", [row | {"gold": 1} for row in ROWS])
+    folder = train(lm, data, tmp_path / "run", reference_key="answer", answer_key="gold")
+    assert Scorer.from_pretrained(folder).reference_key() == "gold"
+
+
 def test_the_key_outlives_a_resume_and_earlier_releases_refuse_the_checkpoint(lm, data, tmp_path):
     train(lm, data, tmp_path, reference_key="answer")
     config = json.loads((train(lm, data, tmp_path, num_steps=2) / "config.json").read_text())
@@ -169,7 +175,7 @@ def test_truncation_keeps_the_reference(model, values, truncation):
 
 
 def test_a_reference_has_one_text_however_it_was_stored():
-    golds = [18, 18.0, " 18\n", np.int64(18), {"ground_truth": "18", "style": "rule"}]
+    golds = [18, 18.0, "18.0", " 18\n", np.int64(18), {"ground_truth": "18", "style": "rule"}]
     assert set(map(as_reference, golds)) == {"18"}
     assert as_reference({"b": np.array([1.0, 2.5]), "c": None, "a": "é"}) == '{"a": "é", "b": [1, 2.5]}'
     assert set(map(as_reference, [None, np.nan, "", [], {"a": None}])) == {None}
@@ -182,6 +188,7 @@ def test_every_route_reads_the_reference(url, values):
     answer = httpx.post(f"{url}/get_reward", json=body | {"labels": [7, {"answer": 8, "ground_truth": 9}]})
     assert answer.json()["rewards"] == pytest.approx(expected, abs=1e-5)
     assert httpx.post(f"{url}/get_reward", json=body).status_code == 422
+    assert httpx.post(f"{url}/get_reward", json=body | {"labels": [{"rubric": 7}] * 2}).status_code == 422
     sample = SimpleNamespace(prompt="q", response="a", label="7")
     assert asyncio.run(slime.reward(SimpleNamespace(rm_url=url), sample)) == pytest.approx(expected[0], abs=1e-5)
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 from cpu_speedup import share_prefixes
 from results import Result, table
-from train_policy import Judge
+from train_policy import Judge, latest_checkpoint
 from trl.trainer.utils import add_fused_lm_head
 
 from tests import makers
@@ -86,6 +86,16 @@ def test_a_folder_with_other_work_or_other_settings_is_refused(tmp_path):
     for config in (recipe.Config(output_dir=tmp_path), recipe.Config(output_dir=tmp_path / "run", num_steps=3)):
         with pytest.raises(SystemExit, match="pass --output-dir"):
             recipe.claim_folder(config)
+
+
+def test_a_checkpoint_that_was_cut_short_is_passed_over(tmp_path):
+    for step in (5, 10, 15, 20):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    for step in (5, 10):
+        transformers.TrainerState(global_step=step).save_to_json(tmp_path / f"checkpoint-{step}/trainer_state.json")
+    (tmp_path / "checkpoint-15/trainer_state.json").write_text('{"global')
+    path, state = latest_checkpoint(tmp_path)
+    assert (path, state.global_step) == (str(tmp_path / "checkpoint-10"), 10)
 
 
 def save_guessing_policy(folder):

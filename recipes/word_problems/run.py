@@ -4,21 +4,25 @@ Run the same command again to resume, or with more --runs and --seeds to add to 
 """
 
 import json
+import math
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import torch
 import tyro
+from filelock import FileLock, Timeout
 from problems import GROUP_SIZE, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, make_problems
 from results import TITLES, Result, RunName, draw, table
 
@@ -32,7 +36,7 @@ MATCHED = ("constant", "stopped")
 @dataclass(frozen=True)
 class Config:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The policy, and the verifier's backbone."""
+    """The policy, and the verifier's backbone. It must answer at once, with no reasoning first."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     output_dir: Path = Path("runs/word-problems")
     runs: tuple[RunName, ...] = ("audited", "judge", "constant", "stopped")
@@ -58,13 +62,23 @@ def main(config: Config) -> None:
         raise SystemExit("--device cuda: PyTorch finds no GPU")
     if set(MATCHED) & set(config.runs) and "audited" not in config.runs:
         raise SystemExit("--runs: constant and stopped take their number of verdicts from audited, so name it too")
-    if config.device == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL would spread a model over several.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if config.device == "cpu" else first_gpu
     os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(RECIPE), os.environ.get("PYTHONPATH")]))
-    started = time.monotonic()
     claim_folder(config)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with FileLock(config.output_dir / ".lock", timeout=0):
+            run_stages(config)
+    except Timeout:
+        raise SystemExit(f"the recipe is already running in {config.output_dir}") from None
+    except (subprocess.CalledProcessError, KeyboardInterrupt):
+        raise SystemExit("The recipe has stopped. Run the same command again to resume.") from None
 
+
+def run_stages(config: Config) -> None:
+    started = time.monotonic()
     collect(config, "train", config.num_problems, GROUP_SIZE)
     collect(config, config.split, min(112, config.num_problems), GROUP_SIZE // 2)
     verifiers = sorted({VERIFIER_OF[name] for name in config.runs if name in VERIFIER_OF})
@@ -156,7 +170,10 @@ def run_grpo(config: Config, urls: dict[str, str]) -> dict[RunName, list[Result]
                 jobs[name, seed] = pool.submit(run, name, seed)
         return {name: [jobs[name, seed].result() for seed in config.seeds] for name in TITLES if name in config.runs}
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+        for child in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):
+                child.terminate()
 
 
 def reward_flags(name: RunName, urls: dict[str, str], verdicts: int, num_steps: int) -> dict[str, Any]:
@@ -164,7 +181,7 @@ def reward_flags(name: RunName, urls: dict[str, str], verdicts: int, num_steps: 
         case "judge":
             return {}
         case "stopped":
-            return {"num-steps": max(1, round(verdicts / STEP_SIZE))}
+            return {"num-steps": max(1, math.ceil(verdicts / STEP_SIZE))}
         case "constant":
             return {"verifier": "constant", "audit-share": max(1, verdicts) / (num_steps * STEP_SIZE)}
     more: dict[str, dict[str, Any]] = {"alone": {"audit-share": 0}, "dense": {"dense": True}}
@@ -186,7 +203,4 @@ def verifier(*words: object) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main(tyro.cli(Config, description=__doc__))
-    except (subprocess.CalledProcessError, KeyboardInterrupt):
-        raise SystemExit("The recipe has stopped. Run the same command again to resume.") from None
+    main(tyro.cli(Config, description=__doc__))

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from cpu_speedup import share_prefixes
 from datasets import Dataset
 from peft import LoraConfig
 from problems import GROUP_SIZE, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, is_correct, read_problems
-from transformers.trainer_utils import get_last_checkpoint
 from trl import GRPOConfig, GRPOTrainer
 
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
@@ -45,6 +45,7 @@ class Judge:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._verdicts = tokenizer, 0
+        self.end_ids = {tokenizer.eos_token_id}
 
     def __call__(self, completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
         self._verdicts += len(answer)
@@ -60,7 +61,7 @@ class Judge:
         """A reply that was cut off is wrong."""
         texts = self._tokenizer.batch_decode(replies, skip_special_tokens=True)
         return [
-            float(self._tokenizer.eos_token_id in ids and is_correct(text, answer))
+            float(not self.end_ids.isdisjoint(ids) and is_correct(text, answer))
             for ids, text, answer in zip(replies, texts, answers, strict=True)
         ]
 
@@ -97,7 +98,7 @@ def make_trainer(config: Config, tokenizer: Any, judge: Judge) -> Any:
         seed=config.seed,
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=not gpu,
-        bf16=gpu,
+        bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False),
         gradient_checkpointing=False,
         logging_steps=1,
         save_steps=5,
@@ -125,7 +126,8 @@ def make_trainer(config: Config, tokenizer: Any, judge: Judge) -> Any:
         **({"verifier": config.verifier} if config.dense else {}),
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    if not gpu:
+    judge.end_ids.update(trainer.eos_token_ids)
+    if not gpu and trainer.model.config.model_type in ("llama", "qwen2"):
         share_prefixes(trainer.model.get_base_model(), TEMPERATURE)
     return trainer
 
@@ -143,15 +145,23 @@ def held_out_accuracy(trainer: Any, judge: Judge, problems: list[dict[str, Any]]
     return sum(verdicts) / len(verdicts)
 
 
+def latest_checkpoint(folder: Path) -> tuple[str | None, Any]:
+    """And its state, which is written last, so that a save that was interrupted lacks it."""
+    for path in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.split("-")[1])):
+        with suppress(FileNotFoundError, ValueError):
+            return str(path), transformers.TrainerState.load_from_json(path / "trainer_state.json")
+    return None, transformers.TrainerState()
+
+
 def main(config: Config) -> None:
     warnings.simplefilter("ignore", FutureWarning)  # TRL's, about its own settings
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.policy, padding_side="left")
     judge = Judge(tokenizer)
     trainer = make_trainer(config, tokenizer, judge)
-    last = get_last_checkpoint(config.result.parent)
-    if last and last.endswith(f"-{config.num_steps}"):  # TRL would take a step past the end.
+    last, state = latest_checkpoint(config.result.parent)
+    if state.global_step == config.num_steps:  # TRL would take a step past the end.
         trainer.model.load_adapter(last, "default")
-        trainer.state = transformers.TrainerState.load_from_json(f"{last}/trainer_state.json")
+        trainer.state = state
     else:
         trainer.train(resume_from_checkpoint=last)
 

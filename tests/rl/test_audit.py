@@ -202,6 +202,13 @@ def test_a_verifier_that_is_no_better_than_a_constant_is_warned_of_once(overrati
     assert sum("mse_ratio" in str(warning.message) for warning in recwarn) == warnings
 
 
+def test_the_constant_baseline_is_not_blamed_for_its_errors(recwarn):
+    reward = VerifierReward("constant", judge=judge, audit_share=1)
+    for _ in range(3):
+        reward(**roll_outs(80, 0.5))
+    assert not [warning for warning in recwarn if "mse_ratio" in str(warning.message)]
+
+
 def test_trl_logs_totals_and_judges_all_of_validation_without_writing_it(trainer, server, tmp_path):
     def quarter(completions, **_):
         return [0.25] * len(completions)

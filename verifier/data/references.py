@@ -1,6 +1,7 @@
 """A reference: what the verifier reads and the policy never saw. `Client` imports this, so it needs no numpy."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ def as_reference(cell: Any) -> str | None:
         cell = cell["ground_truth"]
     if cell is None or cell != cell or cell in ([], {}):
         return None
-    return check_text(cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)).strip() or None
+    text = check_text(cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)).strip()
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text) or None  # as a CSV has a column of floats
 
 
 def reference_in(record: Any, key: str) -> Any:

@@ -210,6 +210,8 @@ def score_file(
     if columns.reference_key and not encoder.record.reference_key:
         raise UserError(f"{model_path} was trained with no reference, so it cannot read --reference-key")
     columns = replace(columns, reference_key=columns.reference_key or encoder.record.reference_key)
+    if columns.reference_key:
+        log.info("The model reads a reference, from column %r", columns.reference_key)
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     plan = ranks.on_first(lambda: job.plan_columns(output))
     if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 
 from verifier.data.endings import header_of
 from verifier.data.limits import check_nesting, check_size
-from verifier.data.references import reference_in
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript, as_transcripts
 from verifier.inference.base import Extras
@@ -145,9 +144,6 @@ def reward_batch(
         raise UserError(f"{use}, so each roll-out needs its gold answer as its label")
     check_nesting(golds)
     check_size("", *golds)
-    # A label is the reference itself, or an object that has it beside the judge's `ground_truth`.
-    key = reference_key or ""
-    records = [{key: gold} if reference_in(gold, key) is None else gold for gold in golds]
     judged = []
     for item in scored:  # The judge gets the reply's text alone, and a flag in place of its end-of-turn token.
         text, ended = _without_end(item.completion, formats.verifier)
@@ -158,8 +154,13 @@ def reward_batch(
         scored=scored,
         as_written=lambda row: judged[row]._replace(prompt=request.prompts[row]),
         validation=validation_rows(golds),
-        records=records,
+        records=[_as_record(gold, reference_key or "") for gold in golds],
     )
+
+
+def _as_record(label: Any, key: str) -> dict[str, Any]:
+    """A label is the reference itself, or an object that has it. There, the answer may be called `ground_truth`."""
+    return {"answer": label.get("ground_truth")} | label if isinstance(label, dict) else {key: label}
 
 
 def _after_rendered_prompt(prompt: str, response: str, formats: Formats) -> Transcript:

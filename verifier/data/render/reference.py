@@ -31,11 +31,11 @@ def with_reference(prompt_format: PromptFormat, reference: str, parts: list[np.n
     if not len(roll_in):
         raise UserError("the prompt is empty")
     rest = np.concatenate([roll_in, *roll_out])
-    # Text cannot spell a control token, but ids can. A copy of the header gets a line break in place of its own.
-    copies = np.arange(len(rest) - len(header) + 1)
-    for offset, token in enumerate(header):
-        copies = copies[rest[copies + offset] == token]
-    rest[copies] = body[-1]
+    # Text cannot spell a control token, but ids can. Any that spell the header get a line break in place of it.
+    text = prompt_format.decode(header.tolist())
+    for start in np.flatnonzero(rest == header[0]):
+        if prompt_format.decode(rest[start : start + len(text)].tolist()).startswith(text):
+            rest[start] = body[-1]
     roll_in, *roll_out = np.split(rest, np.cumsum([len(part) for part in (roll_in, *roll_out)])[:-1])
     return [np.concatenate([bos, header, body, roll_in]), *roll_out]
 

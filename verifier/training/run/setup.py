@@ -56,7 +56,10 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
     held_out = json.loads(saved.fingerprints.get("held out") or "null") if saved else None
     objective = choose_objective(config, base)
     as_given, config = config, fill_defaults(config, base, objective)
-    config = config.changed(reference_key=choose_reference_key(config.columns.reference_key, base))
+    key = choose_reference_key(config.columns.reference_key, base)
+    if key == "answer":  # The checkpoint must name the column that was read.
+        key = config.columns.answer_key or key
+    config = config.changed(reference_key=key)
     soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
     prompt_format, vocabulary = load_prompt_format(config, base), load_config(base).vocab_size
     splitter = Splitter(config, prompt_format, vocabulary, soft_labels, problem_rules, trained_prompts, held_out)
