@@ -110,8 +110,10 @@ def open_token_table(
     if prompt_format:
         key += prompt_format.fingerprint
     groups = read_labelled(source, columns, problem_rules)
-    batches = _tokenize(source.name, groups, prompt_format, columns.reference_key)
-    return _as_token_table(cached(f"tokens {key}", _SCHEMA, lambda: batches), key)
+    table = cached(
+        f"tokens {key}", _SCHEMA, lambda: _tokenize(source.name, groups, prompt_format, columns.reference_key)
+    )
+    return _as_token_table(table, key)
 
 
 def token_table_of(
