@@ -15,6 +15,8 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 TEMPERATURE, MAX_NEW_TOKENS = 0.7, 24
 GROUP_SIZE, STEP_SIZE = 8, 32
 """Roll-outs of a problem, and of a GRPO step."""
+HELD_OUT_SAMPLES = 4
+"""For each held-out problem, before GRPO and after."""
 
 
 def number_pairs(split: str) -> list[tuple[int, int]]:
@@ -37,7 +39,7 @@ def make_problems(split: str, count: int) -> list[dict[str, Any]]:
     return [{"prompt": [SYSTEM, {"role": "user", "content": text}], "answer": gold} for text, gold in problems.items()]
 
 
-def read_problems(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 

@@ -23,7 +23,7 @@ import psutil
 import torch
 import tyro
 from filelock import FileLock, Timeout
-from problems import GROUP_SIZE, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, make_problems
+from problems import GROUP_SIZE, HELD_OUT_SAMPLES, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, make_problems, read_rows
 from results import TITLES, Result, RunName, draw, table
 
 RECIPE = Path(__file__).parent
@@ -80,7 +80,7 @@ def main(config: Config) -> None:
 def run_stages(config: Config) -> None:
     started = time.monotonic()
     collect(config, "train", config.num_problems, GROUP_SIZE)
-    collect(config, config.split, min(112, config.num_problems), GROUP_SIZE // 2)
+    collect(config, config.split, min(112, config.num_problems), HELD_OUT_SAMPLES)
     verifiers = sorted({VERIFIER_OF[name] for name in config.runs if name in VERIFIER_OF})
     for name in verifiers:
         train_and_evaluate(config, name)
@@ -88,7 +88,7 @@ def run_stages(config: Config) -> None:
         urls = {name: servers.enter_context(serve(config, name)) for name in verifiers}
         results = run_grpo(config, urls)
 
-    labels = [x for line in config.roll_outs(config.split).open() for x in json.loads(line)["labels"]]
+    labels = [label for row in read_rows(config.roll_outs(config.split)) for label in row["labels"]]
     start, picture = labels.count(1) / len(labels), config.output_dir / f"{config.split}.png"
     training_labels = dict.fromkeys(VERIFIER_OF, config.num_problems * GROUP_SIZE)
     draw(picture, results, start)
@@ -131,10 +131,8 @@ def train_and_evaluate(config: Config, name: str) -> None:
 @contextmanager
 def serve(config: Config, name: str) -> Iterator[str]:
     """Yields the URL of a server on a free port."""
-    command, log = (
-        announce("serve", "--model-path", config.output_dir / name, "--port", 0),
-        config.output_dir / f"{name}.log",
-    )
+    command = announce("serve", "--model-path", config.output_dir / name, "--port", 0)
+    log = config.output_dir / f"{name}.log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=one_core()) as server:
         try:
             while not (url := re.search(r"http://[\d.]+:\d+(?=\s)", log.read_text())):

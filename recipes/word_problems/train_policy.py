@@ -13,13 +13,10 @@ import tyro
 from cpu_speedup import share_prefixes
 from datasets import Dataset
 from peft import LoraConfig
-from problems import GROUP_SIZE, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, is_correct, read_problems
+from problems import GROUP_SIZE, HELD_OUT_SAMPLES, MAX_NEW_TOKENS, STEP_SIZE, TEMPERATURE, is_correct, read_rows
 from trl import GRPOConfig, GRPOTrainer
 
 from verifier.rl.trl import DenseGRPOTrainer, VerifierReward
-
-SAMPLES = 4
-"""For each held-out problem."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,7 @@ def make_trainer(config: Config, tokenizer: Any, judge: Judge) -> Any:
         model=config.policy,
         reward_funcs=[make_reward(config, judge), judge.accuracy],
         args=settings,
-        train_dataset=Dataset.from_list(read_problems(config.problems)),
+        train_dataset=Dataset.from_list(read_rows(config.problems)),
         processing_class=tokenizer,
         peft_config=lora,
         callbacks=[Progress()],
@@ -134,7 +131,7 @@ def make_trainer(config: Config, tokenizer: Any, judge: Judge) -> Any:
 
 def held_out_accuracy(trainer: Any, judge: Judge, problems: list[dict[str, Any]]) -> float:
     """Sampled as in training."""
-    samples, verdicts = [problem for problem in problems for _ in range(SAMPLES)], []
+    samples, verdicts = [problem for problem in problems for _ in range(HELD_OUT_SAMPLES)], []
     for start in range(0, len(samples), 2 * STEP_SIZE):
         batch = samples[start : start + 2 * STEP_SIZE]
         inputs = trainer.processing_class.apply_chat_template(
@@ -166,7 +163,7 @@ def main(config: Config) -> None:
         trainer.train(resume_from_checkpoint=last)
 
     transformers.set_seed(config.seed)
-    accuracy = held_out_accuracy(trainer, judge, read_problems(config.held_out))
+    accuracy = held_out_accuracy(trainer, judge, read_rows(config.held_out))
     unfinished = config.result.with_suffix(".partial")
     unfinished.write_text(json.dumps({"held_out": accuracy, **_curves(trainer.state)}))
     unfinished.replace(config.result)
