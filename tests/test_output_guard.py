@@ -76,10 +76,8 @@ def test_evaluate_does_not_write_over_its_input(run, tmp_path, capsys):
 
 
 def test_two_evaluations_do_not_share_a_folder(run, tmp_path, capsys):
-    lock = claim(tmp_path / "out", ".evaluate.lock")
-    with pytest.raises(SystemExit, match="2"):
+    with claim(tmp_path / "out", ".evaluate.lock"), pytest.raises(SystemExit, match="2"):
         run("evaluate")
-    lock.release()
     assert "in use by another run" in capsys.readouterr().err
 
 

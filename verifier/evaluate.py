@@ -4,13 +4,14 @@ import os
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from verifier.cli import run_command
 from verifier.data.columns import Columns
 from verifier.inference.config import ScorerConfig
 from verifier.runtime.errors import UserError, flag
 from verifier.runtime.files import claim
+from verifier.runtime.flags import FRACTION
 
 if TYPE_CHECKING:
     from verifier.data.io.sources import Source
@@ -32,7 +33,7 @@ class EvaluateConfig(ScorerConfig, Columns):
     """Other scored files of the same roll-outs, or models to score them with, to set beside the first. Any scale."""
     first_error_key: str | None = None
     """With --steps, the column of each solution's first wrong step, counted from 0, or -1 if there is none."""
-    step_threshold: float = 0.5
+    step_threshold: Annotated[float, FRACTION] = 0.5
     """With --steps, the first step valued under this is the predicted first error."""
 
     def __post_init__(self) -> None:
@@ -42,8 +43,6 @@ class EvaluateConfig(ScorerConfig, Columns):
             raise UserError(f"{given[0]} applies while scoring: add --model-path, or pass it to `verifier score`")
         if not self.steps and (self.first_error_key or self.step_threshold != EvaluateConfig.step_threshold):
             raise UserError("--first-error-key and --step-threshold need --steps")
-        if not 0 <= self.step_threshold <= 1:
-            raise UserError(f"--step-threshold must be from 0 to 1, and is {self.step_threshold}")
 
 
 def _is_model(name: str) -> bool:
@@ -78,7 +77,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
 
     with ExitStack() as stack:
         if first_rank := os.environ.get("RANK", "0") == "0":
-            stack.callback(claim(folder, ".evaluate.lock").release)
+            stack.enter_context(claim(folder, ".evaluate.lock"))
             summary.check()
             report.check()
         advise(source, config)

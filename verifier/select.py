@@ -2,7 +2,6 @@
 
 from verifier.cli import run_command
 from verifier.evaluation.select_config import SelectConfig
-from verifier.runtime.errors import UserError
 
 
 def main(args: list[str] | None = None) -> None:
@@ -22,17 +21,11 @@ def _select(config: SelectConfig) -> None:
     check_rows_output(output, config.data_path)
     decode = None
     if config.tokenizer_path:
-        from verifier.data.render.prompt_format import PromptFormat
-        from verifier.models.io.folders import find_model
+        from verifier.models.io.formats import require_format
 
-        if not (prompt_format := PromptFormat.load(find_model(config.tokenizer_path, weights=False))):
-            raise UserError(f"{config.tokenizer_path} has no tokenizer")
-        decode = prompt_format.decode
-    lock = claim(path.parent, f".{path.name}.lock")
-    try:
+        decode = require_format(config.tokenizer_path).decode
+    with claim(path.parent, f".{path.name}.lock"):
         write_picks(choose_picks(source, config, decode), source, config, decode, output)
-    finally:
-        lock.release()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Annotated, Any
 
 from verifier.runtime.errors import UserError, located
-from verifier.runtime.flags import OnResume
+from verifier.runtime.flags import FIXED
 
 Layout = Mapping[str, str]
 """The column of each role. The roll-outs are in `completion`, `messages`, `chosen` and `rejected`, or `a` and `b`."""
@@ -67,13 +67,13 @@ class Columns:
     """The column of outcomes. By default `labels` or `label`."""
     answer_key: str | None = None
     """The column of gold answers, which only grading reads. By default `answer`."""
-    reference_key: Annotated[str | None, OnResume.FIXED] = None
+    reference_key: Annotated[str | None, FIXED] = None
     """A column that the verifier reads and the policy never saw, such as a gold answer. By default the model's."""
     steps: bool = False
     """A list of texts is the steps of one solution, and not several roll-outs. A list of labels has one for each."""
     finished_key: str | None = None
     """The column that says if a reply ended or was cut off. By default `finished` or `finish_reason`."""
-    problem_key: Annotated[str | None, OnResume.FIXED] = None
+    problem_key: Annotated[str | None, FIXED] = None
     """A column that is equal for the rows of one problem. By default a task's id, or else the prompt."""
     messages_key: str | None = None
     """The column that holds a whole chat, in any dialect. By default `messages`, if there are no completions."""
@@ -86,9 +86,14 @@ class Columns:
         dotted = [key for role in _FLAGGED_ROLES for key in self.given(role) if "." in key and _reaches(row, key)]
         return _layout(self, (*names, *dotted), roll_outs)
 
+    @property
+    def reference_column(self) -> str | None:
+        """`verifier collect` writes any gold answer as `answer`, so that name follows --answer-key."""
+        return self.answer_key or "answer" if self.reference_key == "answer" else self.reference_key
+
     def given(self, role: str) -> list[str]:
         """The alternatives that a flag names."""
-        flag = getattr(self, f"{role}_key", None)
+        flag = self.reference_column if role == "reference" else getattr(self, f"{role}_key", None)
         return list(dict.fromkeys([flag, *flag.split(",")])) if flag else []
 
     def find(self, role: str, names: Collection[str]) -> str | None:
@@ -136,9 +141,8 @@ def _layout(columns: Columns, names: tuple[str, ...], roll_outs: bool) -> Layout
 
 
 def _reference_column(columns: Columns, layout: Layout, names: tuple[str, ...]) -> str:
-    """`verifier collect` writes any gold answer as `answer`, so that name follows --answer-key."""
     with located("the reference is missing"):
-        name = columns.require("answer" if columns.reference_key == "answer" else "reference", names)
+        name = columns.require("reference", names)
     if role := next((role for role in layout if layout[role] == name and role != "problem"), None):
         cure = f"if the policy never saw it, pass --metadata-keys {name}" if role in _OPTIONAL_NAMES else "name another"
         raise UserError(f"column {name!r} is read as the {role}, so it cannot be the reference too: {cure}")

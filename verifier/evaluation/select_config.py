@@ -1,16 +1,15 @@
 """The flags of `verifier select`."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from verifier.data.columns import Columns
-from verifier.runtime.errors import UserError, check_at_least
+from verifier.runtime.flags import COUNT, FINITE, Flags
 
 
 @dataclass(frozen=True, kw_only=True)
-class SelectConfig(Columns):
+class SelectConfig(Columns, Flags):
     """Write each problem's best roll-out as `prompt`, `completion` and `value`, which TRL's trainers read."""
 
     data_path: str
@@ -19,9 +18,9 @@ class SelectConfig(Columns):
     """A .jsonl or .parquet file, outside the input."""
     by: Literal["value", "vote"] = "value"
     """vote takes the highest-valued roll-out of the answer with the largest sum of values."""
-    top: int = 1
+    top: Annotated[int, COUNT] = 1
     """Picks for each problem."""
-    min_value: float | None = None
+    min_value: Annotated[float | None, FINITE] = None
     """Drop the picks whose value is below this."""
     pairs: bool = False
     """Write `prompt`, `chosen` and `rejected`, for DPO: the pick, and the roll-out of the lowest value."""
@@ -29,8 +28,3 @@ class SelectConfig(Columns):
     """Write plain text as messages, so that TRL applies the policy's chat template."""
     tokenizer_path: str | None = None
     """Turns roll-outs that are token ids alone into text."""
-
-    def __post_init__(self) -> None:
-        check_at_least(self, 1, "top")
-        if self.min_value is not None and math.isnan(self.min_value):
-            raise UserError("--min-value must be a number")

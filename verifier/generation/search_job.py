@@ -10,6 +10,7 @@ from verifier.data.io.outputs import Output, check_not_input
 from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import success
 from verifier.data.reasoning import after_reasoning
+from verifier.data.render.config import FORMAT
 from verifier.evaluation import selection
 from verifier.evaluation.summary import with_interval
 from verifier.evaluation.votes import answer_weights
@@ -121,14 +122,7 @@ def search(config: SearchConfig, ranks: Ranks) -> None:
     check_rows_output(rows_file, config.data_path)
     summary_file.check()
     config = ranks.on_first(lambda: within_context(config))
-    options = ScorerConfig(
-        tokenizer_path=config.tokenizer_path,
-        max_length=config.max_length,
-        calibrated=config.calibrated,
-        prompt_suffix=config.prompt_suffix,
-        chat_template=config.chat_template,
-        chat_template_kwargs=config.chat_template_kwargs,
-    )
+    options = ScorerConfig.of(**{x: getattr(config, x) for x in ("max_length", "calibrated", *config.marked(FORMAT))})
     encoder, engine = load_on_every_rank(config.model_path, options, ranks, config.cache_gib)
     if warning := encoder.record.warning("a search"):
         log.warning("%s", warning)

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from verifier.data.batching.packing import common_prefix, pack, prefix_order
 from verifier.data.example import Example
-from verifier.data.render.prompt_format import PromptFormat
 from verifier.inference.base import Score
 from verifier.inference.config import Precision, ScorerConfig
 from verifier.inference.encoder import Encoder
@@ -23,6 +22,7 @@ from verifier.models.attention.kernel_names import KernelName
 from verifier.models.backbone import default_length
 from verifier.models.exactness import check_length
 from verifier.models.io.folders import find_model, hold_checkpoint, validation_of, weights_fingerprint
+from verifier.models.io.formats import load_format
 from verifier.models.io.storage import load_model, record_of
 from verifier.models.tree import Tree
 from verifier.models.value_model import ValueModel
@@ -135,10 +135,7 @@ def _load(folder: Path, config: ScorerConfig, device: torch.device, cache_gib: f
         # Stopping a job is worse than a warning, so only what is also past the usual limit is refused.
         max_length = max(max_length or 0, default_length(model.config))
     check_length(model.config, max_length)
-    tokenizer = find_model(config.tokenizer_path, weights=False) if config.tokenizer_path else None
-    prompt_format = PromptFormat.load(
-        folder, tokenizer, None, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
-    )
+    prompt_format = load_format(folder, config)
     pad = getattr(model.config, "pad_token_id", None) if model.head_design.kind == "linear" else None
     truncation = config.truncation or "middle"
     encoder = Encoder(prompt_format, record, model.config.vocab_size, max_length, config.overlong, truncation, pad)

@@ -50,12 +50,13 @@ class Audit:
         path: str | Path | None = None,
         seed: int | None = None,
         warn: Callable[[str], None] = warnings.warn,
+        baseline: bool = False,
     ) -> None:
         self.judge, self._check, self._seed = judge.verdicts, judge.check, seed
         self.least, self.most = share_range(share)
         self.share = self.least
         self._random = random.SystemRandom() if seed is None else random.Random(seed)
-        self._log, self._file, self._lock = AuditLog(warn), AuditFile(path), threading.Lock()
+        self._log, self._file, self._lock = AuditLog(warn, baseline), AuditFile(path), threading.Lock()
         self._latest: deque[tuple[float, float]] = deque(maxlen=KEPT_VERDICTS)  # (value, label), failures too
         self._lowest, self._highest = judge.lowest, 1.0
 
@@ -68,7 +69,6 @@ class Audit:
 
     def constant(self, transcripts: Sequence[Transcript]) -> list[float]:
         """The baseline's values: the best guess that reads no roll-out."""
-        self._log.has_verifier = False
         return [self._log.mean_label] * len(transcripts)
 
     def draw(self, batch: RewardBatch) -> Draw:

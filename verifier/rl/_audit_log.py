@@ -11,11 +11,10 @@ MAX_FAILURES_IN_A_ROW = 256
 
 
 class AuditLog:
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, warn: Callable[[str], None], baseline: bool) -> None:
+        """`baseline`: the values are a constant's, whose errors are no news."""
         self.mean_label = 0.5
-        self.has_verifier = True
-        """False for the constant baseline, whose errors are no news."""
-        self._warn = warn
+        self._warn, self._baseline = warn, baseline
         self._latest: list[Verdict] = []
         self._present: dict[str, float] = {}
         self._judged = self._failures = self._failures_in_a_row = 0
@@ -33,7 +32,7 @@ class AuditLog:
         self._present = window_metrics(present(self._latest, len(verdicts), self._judged))
         lasting = window_metrics(self._latest)  # Warnings need more evidence than a curve does.
         self.mean_label = (lasting["true_accuracy"] * len(self._latest) + 0.5) / (len(self._latest) + 1)
-        if self.has_verifier and len(self._latest) >= MIN_FOR_WARNINGS:
+        if not self._baseline and len(self._latest) >= MIN_FOR_WARNINGS:
             self._warn_of_verifier(lasting)
 
     def explain_share(self, share: float, high: float, ratio: float) -> None:

@@ -78,14 +78,14 @@ def make_reward(
 ) -> Reward:
     """From an adapter's arguments. `worker` tells processes apart that have no rank."""
     scoring = connect(source)
+    baseline = isinstance(scoring, Constant)
     if judge is None:
-        if audit_share != SHARE or audit_path or audit_seed is not None or isinstance(scoring, Constant):
+        if audit_share != SHARE or audit_path or audit_seed is not None or baseline:
             raise UserError("audit_share, audit_path, audit_seed and the constant baseline need a judge")
         return Reward(scoring.score_transcripts, None, scoring.reference_key)
-    audit = Audit(_as_batch_judge(judge, scoring), audit_share, audit_path, audit_seed)
+    audit = Audit(_as_batch_judge(judge, scoring), audit_share, audit_path, audit_seed, baseline=baseline)
     audit.seed_by_place(os.environ.get("RANK"), worker)
-    score = audit.constant if isinstance(scoring, Constant) else scoring.score_transcripts
-    return Reward(score, audit, scoring.reference_key)
+    return Reward(audit.constant if baseline else scoring.score_transcripts, audit, scoring.reference_key)
 
 
 def connect(source: Verifier) -> Scoring:

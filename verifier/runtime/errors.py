@@ -1,7 +1,6 @@
 """Failures that a command reports in one message, with no traceback."""
 
 import importlib.util
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,13 +28,6 @@ def located(place: str) -> Iterator[None]:
 
 def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def check_at_least(config: object, minimum: int, *fields: str) -> None:
-    for field in fields:
-        value = getattr(config, field)
-        if value is not None and not minimum <= value < math.inf:
-            raise UserError(f"{flag(field)} must be at least {minimum}, and is {value}")
 
 
 def require_extra(extra: str, module: str | None = None) -> None:

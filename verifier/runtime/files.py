@@ -81,7 +81,8 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
-def claim(folder: Path, name: str = ".lock") -> filelock.BaseFileLock:
+@contextmanager
+def claim(folder: Path, name: str = ".lock") -> Iterator[None]:
     """Make `folder` and keep other processes out of it. The system drops the lock when its owner dies."""
     lock = filelock.FileLock(folder / name, blocking=False)
     try:
@@ -91,4 +92,7 @@ def claim(folder: Path, name: str = ".lock") -> filelock.BaseFileLock:
         raise UserError(f"{folder} is in use by another run. Stop that one, or write somewhere else.") from None
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from error
-    return lock
+    try:
+        yield
+    finally:
+        lock.release()

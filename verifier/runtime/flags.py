@@ -1,8 +1,9 @@
-"""Flags in nested groups. A flag is one field: its docstring is its help, and its `Annotated` marks are its rules."""
+"""Every command's flags. A flag is one field: its docstring is its help, and its `Annotated` marks are its rules."""
 
 import math
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
@@ -19,6 +20,9 @@ class OnResume(Enum):
     NOT_STORED = auto()
 
 
+FIXED, FORGOTTEN, NOT_STORED = OnResume
+
+
 @dataclass(frozen=True)
 class Decides:
     """A change of the flag is named as the cause if this fingerprint differs on resume."""
@@ -27,9 +31,26 @@ class Decides:
 
 
 @dataclass(frozen=True)
-class AtLeast:
-    minimum: int
-    below: float = math.inf
+class Bounds:
+    """On a number, which must also be finite."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def check(self, name: str, value: float) -> None:
+        bounds = {word: limit for word, limit in asdict(self).items() if limit is not None}
+        holds = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+        if not all(holds[word](value, limit) for word, limit in bounds.items()):
+            rule = " and ".join(f"{word.replace('_', ' ')} {limit}" for word, limit in bounds.items())
+            raise UserError(f"{flag(name)} must be {rule}, and is {value}")
+        if not -math.inf < value < math.inf:
+            raise UserError(f"{flag(name)} must be finite, and is {value}")
+
+
+FINITE, POSITIVE, NOT_NEGATIVE, COUNT = Bounds(), Bounds(above=0), Bounds(at_least=0), Bounds(at_least=1)
+FRACTION, BELOW_ONE = Bounds(at_least=0, at_most=1), Bounds(at_least=0, below=1)
 
 
 class Flag(NamedTuple):
@@ -66,9 +87,8 @@ class Flags:
             if choices and value not in choices and not (value is None and type(None) in get_args(kind)):
                 raise UserError(f"{flag(name)} is one of {', '.join(map(str, choices))}, and not {value}")
             for mark in marks:
-                if isinstance(mark, AtLeast) and value is not None and not mark.minimum <= value < mark.below:
-                    below = f" and below {mark.below}" if mark.below < math.inf else ""
-                    raise UserError(f"{flag(name)} must be at least {mark.minimum}{below}, and is {value}")
+                if isinstance(mark, Bounds) and value is not None:
+                    mark.check(name, value)
 
 
 def as_flags(values: dict[str, Any]) -> str:

@@ -115,7 +115,7 @@ class Ranks:
     def locked(self, folder: Path) -> Iterator[None]:
         """Rank 0 holds `folder` against other runs while the block lasts."""
         with ExitStack() as held:
-            self.on_first(lambda: bool(held.callback(claim(folder).release)))
+            self.on_first(lambda: held.enter_context(claim(folder)))
             if self.size > 1:
                 self._check_shared(folder)
             yield

@@ -14,12 +14,11 @@ import prometheus_client as prometheus
 from fastapi import FastAPI, HTTPException, Request, Response
 
 from verifier.data.example import Example
-from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.transcript import Transcript
 from verifier.inference.base import Extras, Score
 from verifier.inference.encoder import Encoder
 from verifier.inference.engine import load_engine
-from verifier.models.io.folders import find_model
+from verifier.models.io.formats import require_format
 from verifier.rl._reward import Reward, Rewarded, ScoreFunction
 from verifier.runtime.allocator import keep_freed_memory
 from verifier.runtime.console import log
@@ -59,11 +58,12 @@ class Service:
         self.weights = engine.weights
         if engine.device.type == "cpu":
             keep_freed_memory()
-        self._formats = Formats(self.encoder.prompt_format, _load_policy_format(config.policy_tokenizer_path))
+        policy = require_format(config.policy_tokenizer_path) if config.policy_tokenizer_path else None
+        self._formats = Formats(self.encoder.prompt_format, policy)
 
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        self._audit = make_audit(config, self._formats.policy or self._formats.verifier, registry)
+        self._audit = make_audit(config, policy or self.encoder.prompt_format, registry)
         self._tokens = prometheus.Counter("verifier_tokens", "Tokens in the sequences scored.", registry=registry)
         sizes = [4**i for i in range(7)]
         batches = prometheus.Histogram("verifier_batch_size", "Roll-outs in a batch.", buckets=sizes, registry=registry)
@@ -135,14 +135,6 @@ def refuse_by_sample(encoder: Encoder, transcripts: Sequence[Transcript], extras
 
 async def _run(size: int, work: Callable[[], _T]) -> _T:
     return work() if size < _SMALL_BODY else await asyncio.to_thread(work)
-
-
-def _load_policy_format(path: str | None) -> PromptFormat | None:
-    if not path:
-        return None
-    if policy_format := PromptFormat.load(find_model(path, weights=False)):
-        return policy_format
-    raise UserError(f"{path} holds no tokenizer")
 
 
 def make_app(service: Service) -> FastAPI:

@@ -21,7 +21,9 @@ def make_audit(
     from verifier.rl._grader_judge import grader_judge  # It needs math-verify, and plain serving does not.
 
     judge = grader_judge(config.grader, fork=False, prompt_format=policy_format)
-    audit = Audit(judge, config.audit_share, config.audit_path, config.audit_seed, log.warning)
+    audit = Audit(
+        judge, config.audit_share, config.audit_path, config.audit_seed, log.warning, config.constant_baseline
+    )
     for name, meaning in METRICS.items():
         gauge = prometheus.Gauge(f"verifier_audit_{name}", meaning, registry=registry)
         gauge.set_function(partial(lambda name: audit.metrics().get(name, math.nan), name))

@@ -3,10 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from verifier.inference.config import ScorerConfig
 from verifier.rl._audit_share import SHARE, share_range
-from verifier.runtime.errors import UserError, check_at_least
+from verifier.runtime.errors import UserError
+from verifier.runtime.flags import COUNT, NOT_NEGATIVE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +35,19 @@ class ServeConfig(ScorerConfig):
     """Makes the audit's draws repeatable. Give each replica another. By default they never repeat."""
     constant_baseline: bool = False
     """Audit a constant in place of the verifier's values, to see what the verifier is worth."""
-    cache_gib: float = 1.0
+    cache_gib: Annotated[float, NOT_NEGATIVE] = 1.0
     """Memory for keys and values, so that a prompt is computed once even across batches."""
-    max_body_mib: int = 32
+    max_body_mib: Annotated[int, COUNT] = 32
     """A larger request gets 413."""
-    max_items: int = 1024
+    max_items: Annotated[int, COUNT] = 1024
     """Roll-outs in a request; more get 413."""
-    max_request_tokens: int = 4_194_304
+    max_request_tokens: Annotated[int, COUNT] = 4_194_304
     """Tokens in a request; more get 413."""
-    max_queue: int = 1024
+    max_queue: Annotated[int, COUNT] = 1024
     """Requests in hand; more get 429, as do more bytes in hand than eight of the largest requests."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_at_least(self, 1, "max_body_mib", "max_items", "max_request_tokens", "max_queue")
-        check_at_least(self, 0, "cache_gib")
         share_range(self.audit_share)
         audits = self.audit_path or self.audit_seed is not None or self.audit_share != SHARE or self.constant_baseline
         if audits and not self.grader:

@@ -12,33 +12,37 @@ import tyro
 
 from verifier.data.columns import Columns
 from verifier.data.example import Truncation
+from verifier.data.render.config import FORMAT, FormatConfig
 from verifier.data.rows.messages import as_template_kwargs
 from verifier.models.attention.kernel_names import KernelName
 from verifier.models.io.folders import HIGHER_IS_BETTER, LOWER_IS_BETTER
 from verifier.runtime.errors import UserError
-from verifier.runtime.flags import AtLeast, Decides, Flags, OnResume
+from verifier.runtime.flags import (
+    BELOW_ONE,
+    COUNT,
+    FINITE,
+    FIXED,
+    FORGOTTEN,
+    NOT_NEGATIVE,
+    NOT_STORED,
+    POSITIVE,
+    Bounds,
+    Decides,
+    Flags,
+)
 
-FIXED, FORGOTTEN, NOT_STORED = OnResume
-FORMAT, TRAINING_DATA, VALIDATION_DATA = map(Decides, ("prompt format", "training data", "validation data"))
+TRAINING_DATA, VALIDATION_DATA = Decides("training data"), Decides("validation data")
 FROM_DATA = tyro.conf.arg(help_behavior_hint="(default: follows the data)")
 """Unless the flag is given, `run/defaults.py` chooses it. The value here is the one for data of the paper's size."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextConfig:
+class TextConfig(FormatConfig):
     """How a roll-out becomes token ids. The checkpoint records its format and its length."""
 
-    tokenizer_path: Annotated[str | None, FORMAT] = None
-    """The tokenizer, where the model's folder has none."""
     system_prompt: Annotated[str | None, FORMAT] = None
     """Put before each prompt that has none."""
-    prompt_suffix: Annotated[str | None, FORMAT] = None
-    """Added to each prompt's last user message, unless the prompt is rendered or ids."""
-    chat_template: Annotated[str | None, FORMAT] = None
-    """A Jinja file in place of the model's chat template, or chatml for one that writes tool calls and reasoning."""
-    chat_template_kwargs: Annotated[str | None, FORMAT] = None
-    """The chat template's variables as JSON, such as '{"enable_thinking": false}'."""
-    max_length: Annotated[int, FIXED, AtLeast(1)] = 16384
+    max_length: Annotated[int, FIXED, COUNT] = 16384
     """Tokens in a sequence, the prompt included. A longer roll-out is truncated."""
     truncation: Annotated[Truncation, FIXED] = "end"
     """What a longer roll-out loses: its end, or its middle, in whole turns."""
@@ -53,18 +57,18 @@ class ModelConfig:
     By default the model's own head decides, else mlp."""
     num_labels: Annotated[Literal[1, 3] | None, FIXED] = None
     """3 for incorrect, correct and unfinished; 1 for one probability, which allows fractions as labels.
-    By default the model's own head decides, else 3."""
-    keep_layers: Annotated[int | None, FIXED, AtLeast(1)] = None
+    By default the model's own head decides, else the labels do."""
+    keep_layers: Annotated[int | None, FIXED, COUNT] = None
     """Use only this many of the lowest layers, and drop the rest: training and scoring get cheaper."""
-    freeze_layers: Annotated[int, FIXED, AtLeast(0)] = 0
+    freeze_layers: Annotated[int, FIXED, NOT_NEGATIVE] = 0
     """Leave this many of the lowest layers, and the embedding below them, as they are."""
-    lora_rank: Annotated[int | None, FIXED, AtLeast(1)] = None
+    lora_rank: Annotated[int | None, FIXED, COUNT] = None
     """Train LoRA adapters of this rank and the head, and freeze the rest."""
     use_dora: Annotated[bool, FIXED] = False
     """Use DoRA adapters; of rank 16 unless --lora-rank is given."""
-    p_dropout: Annotated[float, AtLeast(0, below=1)] = 0.05
+    p_dropout: Annotated[float, BELOW_ONE] = 0.05
     """Dropout before the head."""
-    attention_dropout: Annotated[float, AtLeast(0, below=1)] = 0.0
+    attention_dropout: Annotated[float, BELOW_ONE] = 0.0
     """Dropout on attention weights."""
 
 
@@ -77,11 +81,11 @@ class LossConfig:
     Data with chosen and rejected turns it on."""
     objective: Annotated[str | None, FIXED] = None
     """A loss of your own, as module:name or path/to/file.py:name."""
-    last_token_weight: Annotated[float, FIXED, FROM_DATA, AtLeast(0)] = 0.0
+    last_token_weight: Annotated[float, FIXED, FROM_DATA, NOT_NEGATIVE] = 0.0
     """Add this much of the outcome's loss at a roll-out's last token, which is where it is scored."""
     prompt_value: Annotated[bool, FIXED] = False
     """Also train the value of a prompt, before any token of a reply: for choosing prompts, or for a PPO critic."""
-    lm_loss_weight: Annotated[float, FIXED, AtLeast(0)] = 0.0
+    lm_loss_weight: Annotated[float, FIXED, NOT_NEGATIVE] = 0.0
     """Add this much of a next-token loss on the roll-outs' tokens."""
     lm_head_path: str | None = None
     """For that loss, the language model to take the output layer from, where a value model has lost it."""
@@ -91,21 +95,21 @@ class LossConfig:
 class OptimizerConfig:
     """AdamW and its schedule."""
 
-    num_steps: Annotated[int, FROM_DATA, AtLeast(1)] = 4000
+    num_steps: Annotated[int, FROM_DATA, COUNT] = 4000
     """Optimiser steps."""
-    max_lr: Annotated[float, AtLeast(0)] = 1e-4
+    max_lr: Annotated[float, NOT_NEGATIVE] = 1e-4
     """The peak learning rate. It decays to a tenth."""
-    warmup_steps: Annotated[int | None, AtLeast(0)] = None
+    warmup_steps: Annotated[int | None, NOT_NEGATIVE] = None
     """By default a twentieth of the steps."""
     disable_lr_schedule: bool = False
     """Keep the learning rate at its peak throughout."""
-    beta1: Annotated[float, AtLeast(0, below=1)] = 0.9
+    beta1: Annotated[float, BELOW_ONE] = 0.9
     """AdamW's first beta."""
-    beta2: Annotated[float, AtLeast(0, below=1)] = 0.95
+    beta2: Annotated[float, BELOW_ONE] = 0.95
     """AdamW's second beta."""
-    weight_decay: Annotated[float, AtLeast(0)] = 0.1
+    weight_decay: Annotated[float, NOT_NEGATIVE] = 0.1
     """On matrices only."""
-    grad_norm_clip: float = 5.0
+    grad_norm_clip: Annotated[float, FINITE] = 5.0
     """The largest gradient norm; off at 0 or less."""
 
 
@@ -115,7 +119,7 @@ class ScaleConfig:
 
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """ddp keeps a whole model on each rank; fsdp splits weights, gradients and moments among them."""
-    context_parallel: Annotated[int, AtLeast(1)] = 1
+    context_parallel: Annotated[int, COUNT] = 1
     """Split each micro-batch's tokens over this many ranks, for long roll-outs. It must divide the number of ranks."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """What matrix products run in; auto is bf16 where that is faster. Weights and moments are always fp32."""
@@ -123,13 +127,13 @@ class ScaleConfig:
     """Compile the backbone's layers, once for all lengths."""
     attention_kernel: KernelName = "auto"
     """On a GPU; auto is PyTorch's FlashAttention. The others have not been run on one: try `make gpu-check` first."""
-    micro_batch_tokens: Annotated[int | None, AtLeast(1)] = None
+    micro_batch_tokens: Annotated[int | None, COUNT] = None
     """Tree tokens in one pass. By default what fits on a GPU, and 8,192 on a CPU."""
-    micro_batch_size: Annotated[int | None, AtLeast(1)] = None
+    micro_batch_size: Annotated[int | None, COUNT] = None
     """A cap on the roll-outs in one pass. It can only reduce sharing."""
     gradient_checkpointing: bool = True
     """Recompute as many layers in the backward pass as memory needs."""
-    activation_gib: Annotated[float | None, AtLeast(0)] = None
+    activation_gib: Annotated[float | None, NOT_NEGATIVE] = None
     """Memory for activations; at 0 every layer is recomputed. By default most of what a GPU has left, or 4 on a CPU."""
 
 
@@ -137,7 +141,7 @@ class ScaleConfig:
 class TrainerConfig(Flags):
     model_path: Annotated[str, Decides("model")] = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     """The causal LM to start from, as a folder or a hub name. One that has a value head keeps it."""
-    seed: Annotated[int, FIXED, AtLeast(0, below=2**32)] = 1337
+    seed: Annotated[int, FIXED, Bounds(at_least=0, below=2**32)] = 1337
     """Sets the data order, the new head and dropout."""
     eval_buckets: tuple[int, ...] = ()
     """Where validation's position buckets start, such as 0 1024 4096. By default they double in width."""
@@ -153,8 +157,6 @@ class TrainerConfig(Flags):
         object.__setattr__(self, "seed", operator.index(self.seed))  # From Python it may be numpy's.
         if (variables := self.text.chat_template_kwargs) is not None:  # From Python it may be a dict.
             object.__setattr__(self.text, "chat_template_kwargs", json.dumps(as_template_kwargs(variables)))
-        if not math.isfinite(self.optimizer.grad_norm_clip):
-            raise UserError("--grad-norm-clip must be finite; 0 turns it off")
         if min(self.eval_buckets, default=0) < 0:
             raise UserError("--eval-buckets must not be negative")
         if self.loss.lm_head_path and not self.loss.lm_loss_weight:
@@ -169,17 +171,17 @@ class TrainerConfig(Flags):
 class BatchConfig:
     """Which roll-outs a step draws."""
 
-    num_epochs: float | None = None
+    num_epochs: Annotated[float | None, POSITIVE] = None
     """Passes over the training set, in place of --num-steps."""
-    total_batch_size: Annotated[int, FIXED, FROM_DATA, AtLeast(1)] = 128
+    total_batch_size: Annotated[int, FIXED, FROM_DATA, COUNT] = 128
     """Roll-outs a step, over all ranks."""
-    small_group_size: Annotated[int, FIXED, AtLeast(1)] = 4
+    small_group_size: Annotated[int, FIXED, COUNT] = 4
     """Neighbouring roll-outs of a problem that are drawn together, and so share their prefix."""
     balance_labels: Annotated[bool, FIXED, FROM_DATA] = False
     """Draw as many correct as failed roll-outs of each problem, and none of a problem that has one outcome."""
     data_weights: Annotated[tuple[float, ...], FIXED] = ()
     """For each path of --data-path, its fraction of every batch, on any scale. By default they count by their size."""
-    data_num_response: Annotated[int | None, AtLeast(1)] = None
+    data_num_response: Annotated[int | None, COUNT] = None
     """Refuse the data unless each problem has this many roll-outs."""
 
 
@@ -231,11 +233,11 @@ class ReportingConfig:
 class PlanningConfig:
     """The hardware that --dry-run plans for."""
 
-    dry_run_ranks: Annotated[int, AtLeast(1)] = 1
+    dry_run_ranks: Annotated[int, COUNT] = 1
     """The number of ranks."""
-    dry_run_gpu_gib: Annotated[float | None, AtLeast(1)] = None
+    dry_run_gpu_gib: Annotated[float | None, Bounds(at_least=1)] = None
     """Plan for bf16 on GPUs of this size, and not for this machine."""
-    dry_run_gpu_tflops: Annotated[float, AtLeast(1)] = 260.0
+    dry_run_gpu_tflops: Annotated[float, Bounds(at_least=1)] = 260.0
     """The TFLOP/s of one GPU, not counting recomputation. The default is an H200's, measured."""
 
 
@@ -266,13 +268,11 @@ class TrainConfig(TrainerConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        batches, validation, weights = self.batches, self.validation, self.batches.data_weights
+        validation, weights = self.validation, self.batches.data_weights
         if validation.eval_every > 0 and validation.eval_size < 1:
             raise UserError(f"--eval-size must be at least 1, and is {validation.eval_size}")
         if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise UserError("--data-weights must be finite, none negative, and one above 0")
-        if batches.num_epochs is not None and not 0 < batches.num_epochs < math.inf:
-            raise UserError("--num-epochs must be above 0")
         if validation.best_by.removeprefix("val/") not in (choices := LOWER_IS_BETTER + HIGHER_IS_BETTER):
             raise UserError(f"--best-by is one of {', '.join(choices)}, and not {validation.best_by}")
         if not self.dry_run and (self.planning.dry_run_ranks > 1 or self.planning.dry_run_gpu_gib):

@@ -22,6 +22,7 @@ from verifier.inference.engine import Engine, for_inference
 from verifier.inference.scorer import Scorer
 from verifier.models.backbone import position_limit
 from verifier.models.io.folders import find_model, hold_checkpoint
+from verifier.models.io.formats import load_format
 from verifier.models.value_model import ValueModel
 from verifier.objectives import Objective
 from verifier.runtime.console import warn_once
@@ -39,7 +40,6 @@ from verifier.training.step.model_setup import (
     choose_reference_key,
     fill_defaults,
     head_record,
-    load_prompt_format,
     load_trainable,
 )
 from verifier.training.step.optimizer import Optimizer
@@ -108,7 +108,8 @@ class Trainer:
         with hold_checkpoint(model_path) as held, torch.inference_mode(False):
             objective = choose_objective(config, base := find_model(held))
             config = fill_defaults(config, base, objective)
-            model, prompt_format = load_trainable(base, config), load_prompt_format(config, base)
+            model = load_trainable(base, config)
+            prompt_format = load_format(base, config.text, config.text.system_prompt)
             reference_key = choose_reference_key(reference_key, base)
             return cls(model, prompt_format, objective, config, Ranks(0, 1, device), reference_key=reference_key)
 

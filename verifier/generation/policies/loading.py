@@ -15,6 +15,7 @@ from verifier.generation.policies.llama_cpp import LlamaCppPolicy, slot_context
 from verifier.generation.policies.local import LocalPolicy
 from verifier.generation.policies.server import Server, ServerPolicy, check_tokenizer
 from verifier.models.io.folders import find_model
+from verifier.models.io.formats import require_format
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError
 
@@ -28,14 +29,9 @@ def policy_format(config: GenerationConfig, system_prompt: str | None) -> Prompt
         server.http.close()
         name = server.model
     try:
-        folder = find_model(name, weights=False)
-        if prompt_format := PromptFormat.load(
-            folder, None, system_prompt, config.prompt_suffix, config.chat_template_kwargs, config.chat_template
-        ):
-            return prompt_format
+        return require_format(name, replace(config, tokenizer_path=None), system_prompt)
     except UserError as error:
         raise UserError(f"{error}. Name the policy's tokenizer with --tokenizer-path") from error
-    raise UserError(f"{name} has no tokenizer: pass --tokenizer-path")
 
 
 def within_context(config: Config) -> Config:

@@ -5,8 +5,8 @@ from typing import Any
 from verifier.data.rows.problems import DATA_RULES
 from verifier.runtime.console import log
 from verifier.runtime.errors import UserError, flag
-from verifier.runtime.flags import Decides, as_flags
-from verifier.training.config import FIXED, FORGOTTEN, TrainConfig
+from verifier.runtime.flags import FIXED, FORGOTTEN, Decides, as_flags
+from verifier.training.config import TrainConfig
 from verifier.training.config_file import LENGTH_FLAGS
 from verifier.training.run.checkpoints import RunState
 

@@ -16,6 +16,7 @@ from verifier.data.labels import success
 from verifier.data.render.prompt_format import PromptFormat
 from verifier.data.rows.problems import DATA_RULES
 from verifier.models.io.folders import find_model, weight_files, weights_fingerprint
+from verifier.models.io.formats import load_format
 from verifier.models.io.storage import check_has_weights, load_config
 from verifier.models.io.trained_prompts import read_trained_prompts
 from verifier.objectives.balance import BalancedSampler
@@ -30,7 +31,7 @@ from verifier.training.run.defaults import choose_loss_and_batch, choose_schedul
 from verifier.training.run.resume_checks import check_changes, problem_rules_of, with_stored_settings
 from verifier.training.run.splits import Splitter
 from verifier.training.step.losses import choose_objective
-from verifier.training.step.model_setup import choose_reference_key, fill_defaults, load_prompt_format, load_trainable
+from verifier.training.step.model_setup import choose_reference_key, fill_defaults, load_trainable
 from verifier.training.trainer import Trainer
 
 
@@ -56,12 +57,10 @@ def read_inputs(config: TrainConfig, base: Path, saved: RunState | None = None) 
     held_out = json.loads(saved.fingerprints.get("held out") or "null") if saved else None
     objective = choose_objective(config, base)
     as_given, config = config, fill_defaults(config, base, objective)
-    key = choose_reference_key(config.columns.reference_key, base)
-    if key == "answer":  # The checkpoint must name the column that was read.
-        key = config.columns.answer_key or key
-    config = config.changed(reference_key=key)
+    columns = replace(config.columns, reference_key=choose_reference_key(config.columns.reference_key, base))
+    config = config.changed(reference_key=columns.reference_column)  # The checkpoint names the column that was read.
     soft_labels = config.model.num_labels == 1 and objective.gives_probabilities
-    prompt_format, vocabulary = load_prompt_format(config, base), load_config(base).vocab_size
+    prompt_format, vocabulary = load_format(base, config.text, config.text.system_prompt), load_config(base).vocab_size
     splitter = Splitter(config, prompt_format, vocabulary, soft_labels, problem_rules, trained_prompts, held_out)
     train, validation, prompt_format, eval_size = splitter.load()
     config = config.changed(eval_size=eval_size)

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from verifier.data.example import Example
-from verifier.data.render.prompt_format import PromptFormat
 from verifier.models.backbone import Backbone
 from verifier.models.exactness import check_length
 from verifier.models.head_record import HeadRecord, Tokens
@@ -99,14 +98,6 @@ def tokens_read(objective: Objective) -> Tokens:
     if read >= set(example.labelled.tolist()):
         return "all"
     return "last" if read == {example.end - 1} else "some"
-
-
-def load_prompt_format(config: TrainerConfig, base: Path) -> PromptFormat | None:
-    text = config.text
-    tokenizer = find_model(text.tokenizer_path, weights=False) if text.tokenizer_path else None
-    return PromptFormat.load(
-        base, tokenizer, text.system_prompt, text.prompt_suffix, text.chat_template_kwargs, text.chat_template
-    )
 
 
 def load_trainable(folder: Path, config: TrainerConfig, mapped: bool = False) -> ValueModel:
