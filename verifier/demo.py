@@ -39,7 +39,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _demo(config: DemoConfig) -> None:
-    from verifier.data.io.outputs import Output, check_folder, has_marks
+    from verifier.data.io.outputs import OutputFile, check_folder, has_marks
     from verifier.data.io.writers import write_rows
     from verifier.generation.demo_task import TEMPLATE, make_policy, make_problems
 
@@ -55,8 +55,8 @@ def _demo(config: DemoConfig) -> None:
     if not test_data.exists():
         log.info("1. Teaching a tiny Qwen2 to sort six digits, until it is right half of the time")
         make_policy(policy, problems[20_000:], seed)
-        write_rows(Output(seen, "demo", problems[0]), lambda: problems[:SEEN])
-        write_rows(Output(unseen, "demo", problems[0]), lambda: problems[SEEN : SEEN + UNSEEN])
+        write_rows(OutputFile(seen, "demo", problems[0]), lambda: problems[:SEEN])
+        write_rows(OutputFile(unseen, "demo", problems[0]), lambda: problems[SEEN : SEEN + UNSEEN])
         log.info("2. Collecting its roll-outs")
         collect(CollectConfig(data_path=str(seen), output_path=train_data, num_roll_ins=2, num_roll_outs=4, **sampling))
         collect(

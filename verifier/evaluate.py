@@ -58,7 +58,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
-    from verifier.data.io.outputs import Output, check_folder, check_not_input
+    from verifier.data.io.outputs import OutputFile, check_folder, check_not_input
     from verifier.data.io.sources import open_source
     from verifier.data.rows.preflight import advise, preflight
     from verifier.evaluation.evaluation_job import EvaluationJob
@@ -69,8 +69,8 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     names = [config.model_path or config.data_path, *config.compare]
     to_score = {0: folder / "scored.jsonl"} if config.model_path else {}
     to_score |= {i: folder / f"scored-{i + 1}.jsonl" for i, name in enumerate(names) if i and _is_model(name)}
-    summary = Output(folder / "summary.json", "evaluate", ['"n_rollouts"', '"auroc_within"'])
-    report = Output(folder / "report.html", "evaluate", ["<title>Verifier report"])
+    summary = OutputFile(folder / "summary.json", "evaluate", ['"n_rollouts"', '"auroc_within"'])
+    report = OutputFile(folder / "report.html", "evaluate", ["<title>Verifier report"])
     check_folder(folder, "evaluate", ())
     for name in (config.data_path, *(name for name in config.compare if not _is_model(name))):
         check_not_input(name, summary.path, report.path, *to_score.values())

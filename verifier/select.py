@@ -9,7 +9,7 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _select(config: SelectConfig) -> None:
-    from verifier.data.io.outputs import Output
+    from verifier.data.io.outputs import OutputFile
     from verifier.data.io.sources import open_source
     from verifier.data.io.writers import check_rows_output
     from verifier.evaluation.pick_rows import write_picks
@@ -17,7 +17,7 @@ def _select(config: SelectConfig) -> None:
     from verifier.runtime.files import claim
 
     source, path = open_source(config.data_path), config.output_path
-    output = Output(path, "select", ["prompt", "value", "chosen" if config.pairs else "completion"])
+    output = OutputFile(path, "select", ["prompt", "value", "chosen" if config.pairs else "completion"])
     check_rows_output(output, config.data_path)
     decode = None
     if config.tokenizer_path:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from verifier.data.io.outputs import Output, check_not_input
+from verifier.data.io.outputs import OutputFile, check_not_input
 from verifier.data.io.sources import open_splits
 from verifier.runtime.errors import UserError
 
@@ -77,7 +77,7 @@ def test_every_replaced_version_is_kept_and_none_is_read_as_data(monkeypatch, li
         monkeypatch.setattr(Path, "hardlink_to", refuse)
     path = Path("out/a.json")
     path.parent.mkdir()
-    output = Output(path, "collect", ["\n"], costly=True)
+    output = OutputFile(path, "collect", ["\n"], costly=True)
     for content in (1, 2, 2, 3):
         with output.writing() as draft:
             draft.write_text(f"{content}\n")

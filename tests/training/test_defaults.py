@@ -110,6 +110,7 @@ def test_a_run_prints_and_stores_its_choices_and_validates_before_it_trains(lm, 
     validated = [line for line in makers.read_jsonl(run / "metrics.jsonl") if "val/loss" in line]
     assert [line["step"] for line in validated] == [0, 3, 6, 9, 12]
     assert f"is {find_model(run).name}," in shown and f"{validated[0]['val/auroc_within']:.3f} before" in shown
+    assert "from 4 of the held-out problems" in shown
 
 
 def test_a_warm_start_holds_out_only_problems_that_its_model_has_not_trained_on(train, tmp_path):
@@ -136,11 +137,12 @@ def test_no_source_is_seen_more_than_ten_times(lm, tmp_path):
     assert found["num_steps"] == 10  # Each step draws all 8 roll-outs of the small one.
 
 
-def test_a_dry_run_plans_the_run_that_would_resume(train, settings, capsys):
+def test_a_dry_run_plans_the_run_that_would_resume(train, refused, settings, tmp_path, capsys):
     run = train(num_steps=2, lora_rank=2)
     capsys.readouterr()
     launch.command("train", data_path=settings["data_path"], output_dir=run, dry_run=True)
     assert re.search("Kept from the run .*--lora-rank 2 .*--total-batch-size 10", capsys.readouterr().out)
+    assert "the training data differs" in refused(data_path=write(tmp_path / "new.jsonl", 20, [0, 1]), dry_run=True)
 
 
 def test_an_older_runs_config_gives_its_loss(lm, tmp_path):

@@ -89,7 +89,7 @@ class Columns:
     @property
     def reference_column(self) -> str | None:
         """`verifier collect` writes any gold answer as `answer`, so that name follows --answer-key."""
-        return self.answer_key or "answer" if self.reference_key == "answer" else self.reference_key
+        return (self.answer_key or "answer") if self.reference_key == "answer" else self.reference_key
 
     def given(self, role: str) -> list[str]:
         """The alternatives that a flag names."""

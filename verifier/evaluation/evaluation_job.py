@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verifier.data.columns import Columns
-from verifier.data.io.outputs import Output
+from verifier.data.io.outputs import OutputFile
 from verifier.data.io.sources import Source
 from verifier.evaluation.comparison import compare, show_comparison
 from verifier.evaluation.labelled_rows import labelled_rows
@@ -36,7 +36,7 @@ class EvaluationJob:
         if len(self.names) > 1:
             self._sides[side] = read_side(self.names[side], self._read(side))
 
-    def run(self, title: str, summary_file: Output, report_file: Output) -> dict[str, Any]:
+    def run(self, title: str, summary_file: OutputFile, report_file: OutputFile) -> dict[str, Any]:
         sides = [aligned(self._sides[0], self._sides[i]) if i else self._sides[0] for i in sorted(self._sides)]
 
         def roll_outs() -> Iterator[ScoredRollOut]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from verifier.data.columns import CONTENT_ROLES, SCORE_COLUMNS
-from verifier.data.io.outputs import Output
+from verifier.data.io.outputs import OutputFile
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
 from verifier.data.io.writers import as_text, write_rows
@@ -32,7 +32,7 @@ _NOT_THE_PROBLEMS = {*SCORE_COLUMNS, *COLLECTED, "messages", "conversations", "c
 _OF_ONE_ROLL_OUT = ("completion", "value", "label", "finished", "input_ids", "completion_mask")
 
 
-def write_picks(picks: Picks, source: Source, config: SelectConfig, decode: Decode | None, output: Output) -> None:
+def write_picks(picks: Picks, source: Source, config: SelectConfig, decode: Decode | None, output: OutputFile) -> None:
     """A problem's rows may be scattered, so the picks wait in a scratch file for their turn."""
     wanted, counts = np.unique(picks.places), Counter[str]()
     offsets = np.zeros(len(wanted), np.int64)
@@ -134,7 +134,7 @@ def _pair(chosen: Row, rejected: Row, decoded: bool) -> Row | None:
     return pair | {name: cell for name, cell in chosen.items() if name not in pair and name not in _OF_ONE_ROLL_OUT}
 
 
-def _report(picks: Picks, counts: Counter[str], output: Output) -> None:
+def _report(picks: Picks, counts: Counter[str], output: OutputFile) -> None:
     chosen, kind = picks.places[:, 0], "pairs" if picks.places.shape[1] > 1 else "picks"
     problems = f"{len(np.unique(picks.problems[chosen])):,} of {picks.problems.max() + 1:,} problems"
     log.info(f"Wrote {output.path}: {counts['rows']:,} {kind}, from {problems} and {len(picks.values):,} roll-outs")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verifier.data.io.outputs import Output
+from verifier.data.io.outputs import OutputFile
 from verifier.data.io.readers import Row
 from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import CORRECT, INCORRECT, UNFINISHED
@@ -67,7 +67,7 @@ class Collector:
                     its_starts += [ids[:cut] for cut in cut_points(len(ids), config.num_roll_outs, rng)]
         return starts
 
-    def write(self, output: Output) -> None:
+    def write(self, output: OutputFile) -> None:
         self.job.report_failures("which are left out")
         kept, labels = set(), Counter[float]()
         for problem, result in self.job.results():
@@ -94,7 +94,7 @@ class Collector:
 
 
 def collect(config: CollectConfig, ranks: Ranks) -> None:
-    output = Output(config.output_path, "collect", {"roll_outs_ids", *COLLECTED}, costly=True)
+    output = OutputFile(config.output_path, "collect", {"roll_outs_ids", *COLLECTED}, costly=True)
     ranks.on_first(lambda: check_rows_output(output, config.data_path))
     config = ranks.on_first(lambda: within_context(config))
     prompt_format = ranks.first_then_rest(lambda: policy_format(config, config.system_prompt))

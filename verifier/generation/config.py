@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from verifier.data.render.config import FORMAT, FormatConfig
 from verifier.runtime.errors import UserError
-from verifier.runtime.flags import COUNT, FORGOTTEN, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds, Decides, Flags
+from verifier.runtime.flags import COUNT, FORGOTTEN, FRACTION, NOT_NEGATIVE, POSITIVE, Bounds, Flags
 
-BY_EFFECT = Decides("policies and problems")
-"""Kept work depends on the model or the prompt that the flag gives, and not on its value, such as an address."""
+FINGERPRINTED = object()
+"""A job knows its kept work by the model or the prompts that the flag gives, so a policy's address may change."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig(FormatConfig, Flags):
-    policy: Annotated[str, BY_EFFECT]
+    policy: Annotated[str, FINGERPRINTED]
     """A model's folder or hub name, or an OpenAI-compatible server's URL. URL#MODEL names one of its models."""
     data_path: str
     """The problems: a hub name, a save_to_disk folder, or files."""
@@ -22,7 +22,7 @@ class GenerationConfig(FormatConfig, Flags):
     """A .jsonl or .parquet file, outside the input. An earlier output there is set aside."""
     prompt_key: str | None = None
     """The column of prompts. By default `prompt`, `question` or `problem`."""
-    messages_key: Annotated[str | None, BY_EFFECT] = None
+    messages_key: Annotated[str | None, FINGERPRINTED] = None
     """The column of whole chats. The prompt is all before the policy's first reply."""
     metadata_keys: tuple[str, ...] = ()
     """Columns, and keys of a message, that the policy is not to see, such as an `input` that holds tests."""
@@ -38,7 +38,7 @@ class GenerationConfig(FormatConfig, Flags):
     """Tokens in a sequence, with the prompt; by default at most a local policy's context. Longer is unfinished."""
     max_new_tokens: Annotated[int | None, COUNT] = None
     """Tokens in a reply, as TRL's max_completion_length. A roll-out that reaches it is unfinished too."""
-    precision: Annotated[Literal["auto", "fp32", "bf16"], BY_EFFECT] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], FINGERPRINTED] = "auto"
     """Of a policy in this process; auto is bf16 where that is faster."""
     temperature: Annotated[float, NOT_NEGATIVE] = 0.6
     """The policy's; 0 is greedy."""
@@ -54,7 +54,7 @@ class GenerationConfig(FormatConfig, Flags):
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that shape a problem's result. The others may change when a job is continued."""
-        others = {*self.marked(FORGOTTEN), *self.marked(BY_EFFECT), *self.marked(FORMAT)}
+        others = {*self.marked(FORGOTTEN), *self.marked(FINGERPRINTED), *self.marked(FORMAT)}
         return {name: value for name, value in self.flat.items() if name not in others}
 
 
@@ -66,7 +66,7 @@ class CollectConfig(GenerationConfig):
     """Traces for each problem. At 0, roll-outs start from the prompt."""
     num_roll_outs: Annotated[int, COUNT] = 4
     """Cuts in each trace, each finished once. With no roll-ins, roll-outs for each problem."""
-    roll_in_policies: Annotated[tuple[str, ...], BY_EFFECT] = ()
+    roll_in_policies: Annotated[tuple[str, ...], FINGERPRINTED] = ()
     """Policies that take turns at writing the traces, in place of --policy. They must share its tokenizer."""
     drop_all_failed: Annotated[bool, FORGOTTEN] = False
     """Leave out problems with no correct roll-out."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from verifier.data.io.outputs import Output, check_not_input
+from verifier.data.io.outputs import OutputFile, check_not_input
 from verifier.data.io.writers import check_rows_output, write_rows
 from verifier.data.labels import success
 from verifier.data.reasoning import after_reasoning
@@ -105,7 +105,7 @@ class Searcher:
             metrics["plain_correct"] = int(correct.sum())
         return metrics
 
-    def write(self, rows_file: Output, summary_file: Output) -> None:
+    def write(self, rows_file: OutputFile, summary_file: OutputFile) -> None:
         write_rows(rows_file, lambda: (problem.columns | result["row"] for problem, result in self.job.results()))
         summary = _summarize([result["metrics"] for _, result in self.job.results() if not result["failures"]])
         summary["grader_failures"] = self.job.report_failures("whose problems the metrics omit")
@@ -116,8 +116,8 @@ class Searcher:
 
 
 def search(config: SearchConfig, ranks: Ranks) -> None:
-    rows_file = Output(config.output_path, "search", ["completions", "stopped", "best", "voted"], costly=True)
-    summary_file = Output(config.summary_path, "search", ['"n_problems"', '"grader_failures"'], costly=True)
+    rows_file = OutputFile(config.output_path, "search", ["completions", "stopped", "best", "voted"], costly=True)
+    summary_file = OutputFile(config.summary_path, "search", ['"n_problems"', '"grader_failures"'], costly=True)
     check_not_input(config.data_path, summary_file.path)
     check_rows_output(rows_file, config.data_path)
     summary_file.check()

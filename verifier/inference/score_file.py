@@ -14,7 +14,7 @@ import numpy as np
 from verifier.data.batching.token_table import CACHE_VERSION
 from verifier.data.columns import SCORE_COLUMNS, Columns
 from verifier.data.example import Example
-from verifier.data.io.outputs import Output, written_columns
+from verifier.data.io.outputs import OutputFile, written_columns
 from verifier.data.io.readers import Row
 from verifier.data.io.sources import Source
 from verifier.data.io.writers import write_rows
@@ -142,7 +142,7 @@ class ScoringJob:
                     left = (time.monotonic() - began) * (total - seen) / (seen - resumed)
                     report(seen, f"scored {seen:,} of {total:,} rows  ETA {timedelta(seconds=round(left))}")
 
-    def plan_columns(self, output: Output) -> dict[str, str | None]:
+    def plan_columns(self, output: OutputFile) -> dict[str, str | None]:
         """What becomes of the input's columns that this scoring's would replace, or would be mistaken for."""
         needed, names, look_written = self.added_columns, set[str](), True
         for _, row in self.source.rows(self.columns):
@@ -155,7 +155,7 @@ class ScoringJob:
             raise UserError(f"scoring writes a column {taken[0]!r}, and a flag names the input's: rename that one")
         return output.plan_columns(needed, names, written, look_written)
 
-    def write(self, journal: Journal, output: Output, plan: dict[str, str | None], stamp: str) -> None:
+    def write(self, journal: Journal, output: OutputFile, plan: dict[str, str | None], stamp: str) -> None:
         counts: Counter[str] = Counter()
         added_columns = written_columns(self.source.files) - plan.keys() | set(self.added_columns)
 
@@ -184,18 +184,18 @@ class ScoringJob:
                 log.warning(f"{counts[fate]:,} roll-outs were longer than {limit} tokens{why}, and were {fate}")
 
 
-def scored_output(path: Path, source: Source, columns: Columns, command: str, prompts_only: bool = False) -> Output:
+def scored_output(path: Path, source: Source, columns: Columns, command: str, prompts_only: bool = False) -> OutputFile:
     """A file of scores looks like the input, with a column more."""
     first_row = next((row for _, row in source.rows(columns)), {})
     marks = {*first_row} - {*SCORE_COLUMNS, TRAINED_COLUMN} | {"prompt_value" if prompts_only else "value"}
     in_place = command == "score" and path.exists() and any(x.exists() and path.samefile(x) for x in source.files)
-    return Output(path, command, marks, in_place=in_place)
+    return OutputFile(path, command, marks, in_place=in_place)
 
 
 def score_file(
     model_path: str,
     source: Source,
-    output: Output,
+    output: OutputFile,
     columns: Columns,
     config: ScorerConfig,
     extras: Extras,
@@ -211,7 +211,7 @@ def score_file(
         raise UserError(f"{model_path} was trained with no reference, so it cannot read --reference-key")
     columns = replace(columns, reference_key=columns.reference_key or encoder.record.reference_key)
     if columns.reference_key:
-        log.info("The model reads a reference, from column %r", columns.reference_key)
+        log.info("The model reads a reference, from column %r", columns.reference_column)
     job, stamp = ScoringJob(source, columns, encoder, engine, extras), source.stamp
     plan = ranks.on_first(lambda: job.plan_columns(output))
     if engine.folder and not extras.prompts_only and (prompts := read_trained_prompts(engine.folder)):

@@ -17,6 +17,7 @@ from verifier.inference.encoder import Encoder
 from verifier.inference.engine import Engine, load_engine
 from verifier.models.attention.kernel_names import KernelName
 from verifier.runtime.errors import UserError
+from verifier.runtime.flags import NOT_NEGATIVE
 from verifier.runtime.hardware import choose_device
 
 
@@ -51,8 +52,7 @@ class Scorer(Scoring):
 
         `cache_gib` caps the keys and values that are kept between calls; the other options are `verifier score`'s.
         """
-        if not cache_gib >= 0:
-            raise UserError("cache_gib must not be negative")
+        NOT_NEGATIVE.check("cache_gib", cache_gib)
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise UserError("chat_template_kwargs must be a dict")
         config = ScorerConfig(

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from enum import Enum, auto
+from numbers import Real
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin
 
 from verifier.runtime.errors import UserError, flag
@@ -20,7 +21,7 @@ class OnResume(Enum):
     NOT_STORED = auto()
 
 
-FIXED, FORGOTTEN, NOT_STORED = OnResume
+FIXED, FORGOTTEN, NOT_STORED = OnResume.FIXED, OnResume.FORGOTTEN, OnResume.NOT_STORED
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,14 @@ class Bounds:
     at_most: float | None = None
     below: float | None = None
 
-    def check(self, name: str, value: float) -> None:
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, Real) or not abs(value) < math.inf:
+            raise UserError(f"{flag(name)} must be a finite number, and is {value!r}")
         bounds = {word: limit for word, limit in asdict(self).items() if limit is not None}
         holds = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
         if not all(holds[word](value, limit) for word, limit in bounds.items()):
             rule = " and ".join(f"{word.replace('_', ' ')} {limit}" for word, limit in bounds.items())
             raise UserError(f"{flag(name)} must be {rule}, and is {value}")
-        if not -math.inf < value < math.inf:
-            raise UserError(f"{flag(name)} must be finite, and is {value}")
 
 
 FINITE, POSITIVE, NOT_NEGATIVE, COUNT = Bounds(), Bounds(above=0), Bounds(at_least=0), Bounds(at_least=1)
@@ -83,11 +84,13 @@ class Flags:
 
     def __post_init__(self) -> None:
         for name, value, kind, marks in _flags(self):
+            if value is None and type(None) in get_args(kind):
+                continue
             choices = [x for part in (kind, *get_args(kind)) if get_origin(part) is Literal for x in get_args(part)]
-            if choices and value not in choices and not (value is None and type(None) in get_args(kind)):
+            if choices and value not in choices:
                 raise UserError(f"{flag(name)} is one of {', '.join(map(str, choices))}, and not {value}")
             for mark in marks:
-                if isinstance(mark, Bounds) and value is not None:
+                if isinstance(mark, Bounds):
                     mark.check(name, value)
 
 

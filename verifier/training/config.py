@@ -57,7 +57,7 @@ class ModelConfig:
     By default the model's own head decides, else mlp."""
     num_labels: Annotated[Literal[1, 3] | None, FIXED] = None
     """3 for incorrect, correct and unfinished; 1 for one probability, which allows fractions as labels.
-    By default the model's own head decides, else the labels do."""
+    By default the model's own head decides, else 3."""
     keep_layers: Annotated[int | None, FIXED, COUNT] = None
     """Use only this many of the lowest layers, and drop the rest: training and scoring get cheaper."""
     freeze_layers: Annotated[int, FIXED, NOT_NEGATIVE] = 0
@@ -259,7 +259,7 @@ class TrainConfig(TrainerConfig):
     given: Annotated[frozenset[str], NOT_STORED, tyro.conf.Suppress] = frozenset()
     """The flags that the user gave, or that the run has stored. No default changes those."""
 
-    columns: Annotated[Columns, TRAINING_DATA] = Columns()  # noqa: RUF009
+    columns: Annotated[Columns, TRAINING_DATA] = Columns()
     batches: BatchConfig = BatchConfig()
     validation: ValidationConfig = ValidationConfig()
     saving: SavingConfig = SavingConfig()

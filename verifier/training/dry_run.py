@@ -20,7 +20,7 @@ from verifier.training.planning.cost import show_cost
 from verifier.training.run.checkpoints import latest_intact
 from verifier.training.run.data_warnings import warn_of_data
 from verifier.training.run.defaults import mixed_problems, show_chosen
-from verifier.training.run.resume_checks import with_stored_settings
+from verifier.training.run.resume_checks import check_changes, with_stored_settings
 from verifier.training.run.setup import Inputs, read_inputs
 
 _SHOWN = 600  # characters of each stretch of the example
@@ -33,6 +33,8 @@ def dry_run(config: TrainConfig) -> None:
     _, saved = latest_intact(config.run_folder, Ranks(0, 1, CPU)) or (None, None)
     config = with_stored_settings(config, saved) if saved else config
     inputs = read_inputs(config, find_model(config.model_path, weights=False), saved)
+    if saved:
+        check_changes(saved, inputs.config, inputs.fingerprints)
     _show_data(inputs)
     _show_example(inputs)
     show_chosen(inputs.config)
@@ -46,7 +48,6 @@ def _show_data(inputs: Inputs) -> None:
     sets = {name: data for name, data in (("training", inputs.train), ("validation", inputs.validation)) if data}
     facts = [_describe(data) for data in sets.values()]
     show_table("Data", ["", *sets], [[name, *(column[name] for column in facts)] for name in facts[0]])
-    log.info(f"{inputs.train.skipped:,} training roll-outs are skipped, as they have no token to learn from.")
     if isinstance(inputs.sampler, MixedSampler):
         weights, epochs = config.batches.data_weights, inputs.sampler.epochs(config.optimizer.num_steps)
         sources = zip(paths_in(config.data_path), inputs.train.by_source(), weights, epochs, strict=True)

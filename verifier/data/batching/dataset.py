@@ -49,8 +49,6 @@ class RollOuts:
     selected: np.ndarray
     max_length: int
     truncation: Truncation = "end"
-    skipped: int = 0
-    """How many of the tables' have no token to learn from."""
     source_sizes: tuple[int, ...] = ()
     """In a mixture, how many of the selected are of each source."""
     first_rows: tuple[int, ...] = (0,)
@@ -141,7 +139,7 @@ def load_roll_outs(
         refuse(
             index["fraction"] > 0,
             "fraction",
-            "label {:g} is not 0, 1 or 2. Fractions need --num-labels 1, without pairs.",
+            "label {:g} is not 0, 1 or 2. Fractions need --num-labels 1, no pairs, and no saved head with 3 labels.",
         )
 
     kept_first = "start" if truncation == "middle" else "first"
@@ -163,7 +161,7 @@ def load_roll_outs(
     for note, which in notes.items():
         if which.any():
             log.warning("%s: %d of %d roll-outs %s", name, which.sum(), len(which), note)
-    return RollOuts((table,), index, np.flatnonzero(usable), max_length, truncation, skipped=int((~usable).sum()))
+    return RollOuts((table,), index, np.flatnonzero(usable), max_length, truncation)
 
 
 def _build_index(table: TokenTable) -> Iterator[pa.RecordBatch]:

@@ -28,7 +28,6 @@ def mix(sources: Sequence[RollOuts]) -> RollOuts:
         first_rows=tuple(offsets["row"].tolist()),
         index=index,
         selected=selected,
-        skipped=sum(source.skipped for source in sources),
         source_sizes=tuple(map(len, sources)),
     )
 

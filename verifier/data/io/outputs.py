@@ -26,7 +26,7 @@ from verifier.runtime.files import atomic, checksum, write_json
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFile:
     path: Path
     command: str
     marks: Collection[str] = ()

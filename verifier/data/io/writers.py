@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verifier.data.io.arrow import JSON, holds, unite, without_padding
-from verifier.data.io.outputs import Output, check_not_input
+from verifier.data.io.outputs import OutputFile, check_not_input
 from verifier.data.io.readers import Row
 from verifier.runtime.errors import UserError
 from verifier.runtime.files import atomic
@@ -20,7 +20,7 @@ _ROW_GROUP_BYTES = 1 << 22
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def check_rows_output(output: Output, data_path: str) -> None:
+def check_rows_output(output: OutputFile, data_path: str) -> None:
     if output.path.suffix.lower() not in (".jsonl", ".parquet") or output.path.is_dir():
         raise UserError(f"--output-path must name a .jsonl or a .parquet file, and is {output.path}")
     check_not_input(data_path, output.path, in_place=output.in_place)
@@ -28,7 +28,7 @@ def check_rows_output(output: Output, data_path: str) -> None:
 
 
 def write_rows(
-    output: Output | Path,
+    output: OutputFile | Path,
     rows: Callable[[], Iterable[Row]],
     known: Iterable[pa.Field] = (),
     added: Collection[str] = (),
@@ -37,7 +37,7 @@ def write_rows(
 
     A bare path is for scratch files, which need no guard.
     """
-    path, writing = (output.path, output.writing(added)) if isinstance(output, Output) else (output, atomic(output))
+    path, writing = (output.path, output.writing(added)) if isinstance(output, OutputFile) else (output, atomic(output))
     with writing as draft:
         if path.suffix.lower() == ".jsonl":
             # Half a character, which UTF-8 cannot hold, comes out as the JSON escape that it came in as.

@@ -11,7 +11,7 @@ FORMAT = Decides("prompt format")
 @dataclass(frozen=True, kw_only=True)
 class FormatConfig:
     tokenizer_path: Annotated[str | None, FORMAT] = None
-    """The tokenizer, where the model has none."""
+    """The tokenizer, where it cannot be found from the model or the policy."""
     prompt_suffix: Annotated[str | None, FORMAT] = None
     """Added to each prompt's last user message, unless the prompt is rendered or ids. By default the model's."""
     chat_template: Annotated[str | None, FORMAT] = None

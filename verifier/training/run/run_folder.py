@@ -14,6 +14,7 @@ from verifier.runtime.ranks import Ranks
 from verifier.training.model_folder import model_card, write_model_folder
 from verifier.training.run import checkpoints
 from verifier.training.run.checkpoints import RunState
+from verifier.training.run.defaults import mixed_problems
 from verifier.training.run.hub import Uploader
 from verifier.training.run.metrics_log import MetricsLog
 from verifier.training.run.resume_checks import with_later_flags
@@ -93,6 +94,9 @@ class RunFolder:
             name, first = self._best_by, self.metrics.first()
             before = f", against {first[name]:.3f} before training" if first.get("step") == 0 and name in first else ""
             log.info(f"The best checkpoint is {best.name}, with {name} {validation_of(best)[name]:.3f}{before}")
+            if data := self.inputs.validation:
+                count = mixed_problems(data) if name == "val/auroc_within" else len(data.problems)
+                log.info(f"That is from {count:,} of the held-out problems. `verifier evaluate` tests it on others.")
 
     def _open(self) -> None:
         config, checkpoint, saved = self.inputs.config, self.inputs.checkpoint, self.inputs.saved
