@@ -41,7 +41,8 @@ class Bounds:
     below: float | None = None
 
     def check(self, name: str, value: Any) -> None:
-        if not isinstance(value, Real) or not abs(value) < math.inf:
+        is_number = isinstance(value, Real)  # numpy's too
+        if not (is_number and abs(value) < math.inf):
             raise UserError(f"{flag(name)} must be a finite number, and is {value!r}")
         bounds = {word: limit for word, limit in asdict(self).items() if limit is not None}
         holds = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
