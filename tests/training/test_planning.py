@@ -56,6 +56,18 @@ def test_a_dry_run_describes_the_data_and_plans_for_gpus(train, tmp_path, capsys
     assert "\x1b" not in said
 
 
+def test_on_a_cpu_a_saves_copy_counts_in_full_only_beside_a_step(train, tmp_path, capsys):
+    model, rows = tmp_path / "large", [{"prompt": "p", "completions": ["a" * 500, "b" * 500], "labels": [1, 0]}]
+    makers.config(hidden_size=512, intermediate_size=4096, num_hidden_layers=8).save_pretrained(model)
+    makers.tokenizer().save_pretrained(model)
+    flags = {"data_path": makers.write_jsonl(tmp_path / "d.jsonl", rows), "eval_every": 0, "num_steps": 2}
+    added = []
+    for save_every in (0, 2, 1):  # never, after the last step, and between the two equal steps
+        train(model_path=model, dry_run=True, save_every=save_every, **flags)
+        added.append(number(said := capsys.readouterr().out, "what a save's copy adds to the peak"))
+    assert 0 == added[0] <= added[1] < added[2] == pytest.approx(number(said, "a checkpoint, GiB"), abs=0.011)
+
+
 def advice(message):
     """Each way out that a refusal names, as the number of GPUs and the flags."""
     found = re.findall(r"It fits on (\w+) (?:such )?GPUs.*? with: (.*)", message)

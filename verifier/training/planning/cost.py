@@ -131,8 +131,10 @@ def _estimates(job: PlannedRun) -> list[list[object]]:
 def _host_bytes(job: PlannedRun) -> dict[str, float]:
     """What a rank on a CPU holds beside a step's tensors."""
     weights, optimizer = _checkpoint_bytes(job)
+    copy = (job.config.saving.save_every > 0) * (weights + optimizer / job.hardware.ranks)
+    while_saving = max(job.memory.weights.state, job.work.peak_while_saving) + copy
     return {
-        "the copy that a save writes": (job.config.saving.save_every > 0) * (weights + optimizer / job.hardware.ranks),
+        "what a save's copy adds to the peak": max(0, while_saving - job.work.peak),
         "Python, torch and gaps in the heap": psutil.Process().memory_info().rss + _HEAP_GAPS * job.work.peak,
     }
 

@@ -38,6 +38,8 @@ class Work:
     """Those of the busiest rank, which the others wait for: in each step under DDP, and in each pass under FSDP."""
     peak: float = 0
     items_at_peak: int = 0
+    peak_while_saving: float = 0
+    """In the steps that follow a save, while its copy of the state is being written."""
     longest: int = 0
     bf16_inputs: bool = False
     """Some pass is so short of memory that it keeps its layers' inputs in bf16."""
@@ -113,7 +115,10 @@ class PlannedRun:
         return self.model.training_flops(micro.tree.positions)
 
     def _add_load(self, work: Work, load: Load, items: int) -> None:
-        work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (self.memory.peak(load), items))
+        peak = self.memory.peak(load)
+        work.peak, work.items_at_peak = max((work.peak, work.items_at_peak), (peak, items))
+        if work.steps > 1 and self.config.is_due(self.config.saving.save_every, work.steps - 1):
+            work.peak_while_saving = max(work.peak_while_saving, peak)
         work.bf16_inputs |= self.memory.plan(load).bf16_inputs
 
     @cached_property
