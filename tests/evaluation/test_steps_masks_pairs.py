@@ -74,7 +74,7 @@ def test_a_truncated_solution_is_not_taken_for_one_without_an_error(evaluate):
         ({"step_values": [0.9]}, {}, "an entry for each"),
         ({}, {"first_error_key": "where"}, "where is not among"),
         ({}, {"steps": False}, "need --steps"),
-        ({}, {"step_threshold": 50}, "from 0 to 1"),
+        ({}, {"step_threshold": 50}, "at least 0 and at most 1"),
     ],
 )
 def test_steps_that_cannot_be_evaluated_are_refused(evaluate, capsys, change, flags, message):
