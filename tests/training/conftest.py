@@ -16,6 +16,7 @@ def settings(lm, tokens_file, tmp_path):
         "total_batch_size": 10,
         "max_lr": 1e-3,
         "last_token_weight": 0,  # The oracles compute the paper's loss.
+        "balance_labels": False,
         "eval_size": 7,
         "eval_every": 2,
         "save_every": 2,

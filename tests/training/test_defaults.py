@@ -45,7 +45,7 @@ def chosen(lm, data, **given):
 def test_the_run_follows_the_datas_size(lm, tmp_path, problems, group, expected):
     found = chosen(lm, write(tmp_path / "d.jsonl", problems, [0, 1] * (group // 2)))
     assert tuple(found[name] for name in CHOSEN) == expected
-    assert (found["best_by"], found["balance_labels"]) == ("auroc_within", False)
+    assert (found["best_by"], found["balance_labels"]) == ("auroc_within", problems <= 500)
 
 
 @pytest.mark.slow
@@ -75,15 +75,34 @@ def test_saves_and_validations_meet(lm, tokens_file, given, expected):
     [
         ([0] + [1] * 7, {}, True),
         ([1] + [0] * 4 + [2] * 3, {}, True),
-        ([0] * 3 + [1] * 5, {}, False),
+        ([0] * 3 + [1] * 5, {}, True),
         ([0] + [1] * 7, {"prompt_value": True}, False),
         ([0] + [1] * 7, {"head": "linear"}, False),
         ([0] + [1] * 7, {"total_batch_size": 3}, False),
         ([0.5] + [1] * 7, {"num_labels": 1}, False),
     ],
 )
-def test_lopsided_labels_are_balanced_where_that_can_be_done(lm, tmp_path, labels, given, balanced):
+def test_labels_are_balanced_where_that_can_be_done(lm, tmp_path, labels, given, balanced):
     assert chosen(lm, write(tmp_path / "d.jsonl", 10, labels), **given)["balance_labels"] is balanced
+
+
+@pytest.mark.parametrize(
+    ("mixed", "uniform", "correct", "balanced"),
+    [
+        (124, 0, 12, True),  # 3,968 roll-outs
+        (125, 0, 12, False),
+        (125, 0, 7, True),  # lopsided
+        (10, 30, 16, True),  # A quarter of the roll-outs are in a pair.
+        (10, 32, 16, False),
+    ],
+)
+def test_small_or_lopsided_data_is_balanced_if_enough_of_it_can_be_paired(
+    lm, tmp_path, mixed, uniform, correct, balanced
+):
+    rows = makers.read_jsonl(write(tmp_path / "d.jsonl", mixed + uniform, [1] * correct + [0] * (32 - correct)))
+    for i, row in enumerate(rows[mixed:]):
+        row["labels"] = [i % 2] * 32
+    assert chosen(lm, makers.write_jsonl(tmp_path / "d.jsonl", rows), eval_every=0)["balance_labels"] is balanced
 
 
 def test_with_one_roll_out_a_problem_nothing_is_balanced_and_the_loss_picks_the_best(lm, tmp_path):
@@ -105,7 +124,7 @@ def test_a_run_prints_and_stores_its_choices_and_validates_before_it_trains(lm, 
     run = tmp_path / "run"
     launch.command("train", model_path=lm, data_path=write(tmp_path / "d.jsonl", 20, [0, 1] * 2), output_dir=run)
     shown, stored = capsys.readouterr().out, json.loads((run / "config.json").read_text())
-    assert "--num-steps 12 --total-batch-size 16 --eval-size 4 --eval-every 3" in shown
+    assert "--num-steps 12 --total-batch-size 16 --balance-labels --eval-size 4 --eval-every 3" in shown
     assert [stored[name] for name in CHOSEN] == [12, 16, 4, 3, 3]
     validated = [line for line in makers.read_jsonl(run / "metrics.jsonl") if "val/loss" in line]
     assert [line["step"] for line in validated] == [0, 3, 6, 9, 12]

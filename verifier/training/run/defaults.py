@@ -20,6 +20,8 @@ _MOST_EPOCHS = 10
 """Of any one source, where --data-weights draws a small one often."""
 _LOPSIDED = 0.25
 """Below this fraction of the rarer outcome, most of a batch teaches only the pass rate."""
+_FEW_ROLL_OUTS = 4000
+"""Below this, a model can lower its loss by learning which of its problems are hard."""
 
 
 def held_out_problems(problems: int, at_most: int) -> int:
@@ -34,13 +36,16 @@ def choose_loss_and_batch(config: TrainConfig, objective: Objective, train: Roll
     pairs = int(np.minimum(correct, failed).sum())
     short_run = len(train) < _PAPERS_ROLL_OUTS and type(objective) is Outcome and not train.has_step_labels
 
+    # Balancing keeps only what is in a pair, so enough must be.
     rarer = min(correct.sum(), failed.sum())
-    lopsided = 0 < rarer < _LOPSIDED * len(train) and pairs >= rarer / 2  # Balancing keeps only what is in a pair.
+    lopsided = 0 < rarer < _LOPSIDED * len(train) and pairs >= rarer / 2
+    small = len(train) < _FEW_ROLL_OUTS and 2 * pairs >= len(train) / 4
     pulled_to_a_half = isinstance(objective, Pairwise) and objective.gives_probabilities and pairs > 0
     fault = balancing_fault(config, objective, train)
     if config.batches.balance_labels and fault:
         raise UserError(f"--balance-labels {fault}")
-    balance = ((short_run and lopsided) or pulled_to_a_half) and not fault and not config.batches.data_weights
+    helps = (short_run and (lopsided or small)) or pulled_to_a_half
+    balance = helps and not fault and not config.batches.data_weights
     config = config.with_defaults(balance_labels=bool(balance), last_token_weight=float(short_run))
     epoch = 2 * pairs if config.batches.balance_labels else len(train)
     return config.with_defaults(total_batch_size=batch_size(epoch, objective.item_size))
